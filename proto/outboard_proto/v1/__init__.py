@@ -1,0 +1,1 @@
+"""Stubs of the `outboard.v1` protocol. `make stubs` regenerates them."""
