@@ -1,0 +1,49 @@
+"""Every op, by name."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from outboard_proto.errors import NotFound
+from outboard_server.ops.bound import BoundOp
+from outboard_server.ops.definition import Signature
+from outboard_server.ops.families import (
+    binary,
+    convolution,
+    creation,
+    indexing,
+    inspection,
+    layout,
+    neural,
+    products,
+    reductions,
+    sampling,
+    slicing,
+    unary,
+)
+
+_MODULES = (
+    *(unary, binary, reductions, products, convolution, neural),
+    *(layout, slicing, indexing, creation, sampling, inspection),
+)
+_DEFINITIONS = {
+    definition.signature.name: definition
+    for module in _MODULES
+    for definition in module.family.definitions
+}
+
+SIGNATURES: Mapping[str, Signature] = {
+    name: definition.signature for name, definition in _DEFINITIONS.items()
+}
+
+
+def bind(name: str, attributes: Mapping[str, Any], input_count: int) -> BoundOp:
+    """Check an op's attributes, given as plain Python values, and its number of inputs."""
+    if name not in _DEFINITIONS:
+        close = difflib.get_close_matches(name[:64], _DEFINITIONS)
+        hint = f"; did you mean {' or '.join(close)}?" if close else ""
+        raise NotFound(f"there is no op {reprlib.repr(name)}{hint}")
+    return BoundOp(_DEFINITIONS[name], attributes, input_count)

@@ -1,0 +1,261 @@
+"""What an op is made of: a signature, a shape rule and a lowering.
+
+A rule and a lowering are both called as `f(op, *inputs)`. `op.NAME` is an attribute or a static
+operand. The other inputs follow in the signature's order, a list input as one list: specs for the
+rule, arrays for the lowering.
+
+A rule sees partial shapes, and `None` for a static operand, or an element of one, that is not known
+yet. It raises InvalidArgument for whatever the lowering could not do, and returns a spec for each
+output, or a list of them. A bare shape stands for a spec whose dtype is that of group `T`.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from outboard_proto import dtypes
+from outboard_proto.dtypes import DType
+from outboard_proto.shapes import Shape, TensorSpec
+from outboard_server.ops.attributes import REQUIRED, Attribute, Kind
+
+Array: TypeAlias = Any
+"""A JAX tracer, or a NumPy array while an op is evaluated on the host."""
+
+DTypes: TypeAlias = tuple[DType, ...]
+Rule: TypeAlias = Callable[..., Any]
+Lower: TypeAlias = Callable[..., Any]
+
+
+def named_dtypes(names: str) -> DTypes:
+    return tuple(map(dtypes.parse, names.split()))
+
+
+BOOL = named_dtypes("bool")
+SIGNED = named_dtypes("int8 int16 int32 int64")
+INTEGER = SIGNED + named_dtypes("uint8 uint16 uint32 uint64")
+INDEX = named_dtypes("int32 int64")
+FLOAT = named_dtypes("float16 bfloat16 float32 float64")
+COMPLEX = named_dtypes("complex64 complex128")
+INEXACT = FLOAT + COMPLEX
+REAL = INTEGER + FLOAT
+NUMBER = REAL + COMPLEX
+STANDARD = BOOL + NUMBER
+ANY: DTypes = ()
+INT32, INT64 = INDEX
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """One input in an op's signature."""
+
+    name: str
+    dtypes: DTypes = ANY
+    """The dtypes allowed; empty allows all."""
+    group: str | None = None
+    """Inputs of one group, and all the tensors of a list in a group, have the same dtype."""
+    is_list: bool = False
+    min_length: int = 1
+    static: bool = False
+    """The value fixes the program's shapes. The attribute of this name may stand in for it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """All that a client needs to know of an op, as plain data.
+
+    The op has one result for each of `outputs`, unless `count_attribute` names an int attribute
+    that gives their number, or `count_input` names a list input that is as long as they are many.
+    """
+
+    name: str
+    family: str
+    summary: str
+    inputs: tuple[Input, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[str, ...]
+    count_attribute: str | None
+    count_input: str | None
+    stateful: bool
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    HOST = enum.auto()
+    """The lowering also runs on NumPy, through `op.xp`, so its results can be static operands."""
+    REARRANGES = enum.auto()
+    """Like HOST, and each result element is one input element, so partial knowledge survives."""
+    SPECS_ONLY = enum.auto()
+    """The results follow from the inputs' specs. The lowering returns lists of ints or None."""
+    NO_GRADIENT = enum.auto()
+    PAIRWISE = enum.auto()
+    """Output i depends on input i alone."""
+    RANDOM = enum.auto()
+    CHECKS = enum.auto()
+    """The lowering may call `op.check`."""
+    DEBUG = enum.auto()
+    """It only checks, and passes any result through from its first input."""
+    CONTRACTS = enum.auto()
+    """A matrix product or a convolution."""
+
+
+@dataclass(frozen=True, slots=True)
+class Definition:
+    signature: Signature
+    rule: Rule
+    lower: Lower
+    traits: Trait
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A condition that a program tests as it runs."""
+
+    passed: Array
+    explain: Callable[..., str]
+    """Gets `evidence` as NumPy arrays once the check has failed. It must hold no tracer."""
+    evidence: tuple[Array, ...]
+
+
+class Operands:
+    """An op's attributes and static operands, by name."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self._values[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Lowering(Operands):
+    """What a lowering works with. `xp` is `jax.numpy`, or NumPy on the host."""
+
+    def __init__(
+        self, values: Mapping[str, Any], results: Sequence[TensorSpec], xp: Any, key: Array = None
+    ) -> None:
+        super().__init__(values)
+        self.results = results
+        self.xp = xp
+        self.key = key
+        self.checks: list[Check] = []
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.results[0].known_shape
+
+    @property
+    def result_dtype(self) -> DType:
+        return self.results[0].dtype
+
+    def zeros(self) -> Array:
+        return self.xp.zeros(self.result_shape, self.result_dtype)
+
+    def check(self, passed: Array, explain: Callable[..., str], *evidence: Array) -> None:
+        self.checks.append(Check(passed, explain, evidence))
+
+    def check_range(self, name: str, indices: Array, limits: Any, lowest: int = 0) -> Array:
+        """Check `lowest <= indices < limits`, and return the indices as int64.
+
+        `limits` is a number, or has one number for each index along the last axis.
+        """
+        indices = indices.astype(INT64)
+        if indices.size:
+            shape = indices.shape
+            bad = ((indices < lowest) | (indices >= np.asarray(limits, INT64))).ravel()
+            first = bad.argmax()
+
+            def explain(position: Array, index: Array) -> str:
+                where = ",".join(map(str, np.unravel_index(position, shape)))
+                limit = np.broadcast_to(limits, shape).flat[int(position)]
+                return f"{name}[{where}] = {index} is not in [0, {limit})"
+
+            self.check(~bad.any(), explain, first, indices.ravel()[first])
+        return indices
+
+
+@dataclass(frozen=True, slots=True)
+class Static:
+    """A static operand, as the input and the attribute that it adds to a signature."""
+
+    input: Input
+    attribute: Attribute
+
+
+def static(name: str, kind: Kind, default: Any = REQUIRED, *, is_list: bool = False) -> Static:
+    return Static(
+        Input(name, INTEGER, static=True), Attribute(name, kind, default, is_list=is_list)
+    )
+
+
+def static_ints(name: str, default: Any = REQUIRED) -> Static:
+    return static(name, Kind.INT, default, is_list=True)
+
+
+def flag(name: str, default: bool = False) -> Attribute:
+    return Attribute(name, Kind.BOOL, default)
+
+
+def tensors(name: str, allowed: DTypes = STANDARD) -> Input:
+    """A list input whose tensors share dtype `T`."""
+    return Input(name, allowed, "T", is_list=True)
+
+
+class Family:
+    """The ops of one module."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.definitions: list[Definition] = []
+
+    def define(
+        self,
+        name: str,
+        summary: str,
+        inputs: str | Iterable[str | Input | Static],
+        rule: Rule,
+        *attributes: Attribute,
+        dtypes: DTypes = STANDARD,
+        outputs: str = "output",
+        count: str | None = None,
+        traits: Trait = Trait.NONE,
+    ) -> Callable[[Lower], Lower]:
+        """Decorate an op's lowering. An input given by name alone is in group `T`, of `dtypes`."""
+        declared: list[Input] = []
+        operands: list[Attribute] = []
+        for entry in inputs.split() if isinstance(inputs, str) else inputs:
+            if isinstance(entry, Static):
+                declared.append(entry.input)
+                operands.append(entry.attribute)
+            else:
+                declared.append(Input(entry, dtypes, "T") if isinstance(entry, str) else entry)
+        counts_input = any(entry.name == count for entry in declared)
+        signature = Signature(
+            name=name,
+            family=self.title,
+            summary=summary,
+            inputs=tuple(declared),
+            attributes=tuple(map(_with_frozen_default, (*operands, *attributes))),
+            outputs=tuple(outputs.split()),
+            count_attribute=None if counts_input else count,
+            count_input=count if counts_input else None,
+            stateful=bool(traits & (Trait.RANDOM | Trait.DEBUG)),
+        )
+
+        def register(lower: Lower) -> Lower:
+            self.definitions.append(Definition(signature, rule, lower, traits))
+            return lower
+
+        return register
+
+
+def _with_frozen_default(attribute: Attribute) -> Attribute:
+    if not attribute.has_default:
+        return attribute
+    return replace(attribute, default=attribute.freeze(attribute.default))

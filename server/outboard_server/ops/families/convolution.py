@@ -1,0 +1,235 @@
+"""Ops that slide a window over images: convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from outboard_proto.shapes import PartialShape, TensorSpec
+from outboard_server.ops import rules
+from outboard_server.ops.attributes import Attribute, Kind
+from outboard_server.ops.definition import (
+    FLOAT,
+    REAL,
+    Array,
+    Family,
+    Lowering,
+    Operands,
+    Trait,
+    flag,
+)
+from outboard_server.ops.families.products import PRECISION
+from outboard_server.ops.families.reductions import extreme
+
+family = Family("Convolution and pooling")
+
+MAX_STEP = 2**15
+"""Bounds strides, dilations, padding and pooling windows, whose cost no input's size limits."""
+
+_STRIDES = Attribute("strides", Kind.INT, is_list=True)
+_KSIZE = Attribute("ksize", Kind.INT, is_list=True)
+_DILATIONS = Attribute("dilations", Kind.INT, (1, 1, 1, 1), is_list=True)
+_FORMAT = Attribute("data_format", Kind.STRING, "NHWC", ("NHWC", "NCHW"))
+_PADDING = (
+    Attribute("padding", Kind.STRING, allowed=("SAME", "VALID", "EXPLICIT")),
+    Attribute("explicit_paddings", Kind.INT, (), is_list=True),
+)
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """How a window moves along one axis of an image."""
+
+    span: rules.Length
+    stride: int
+    explicit: tuple[int, int] | None
+    """The padding before and after; None for SAME."""
+
+    def steps(self, length: rules.Length) -> rules.Length:
+        if length is None:
+            return None
+        if self.explicit is None:
+            return -(-length // self.stride)
+        if self.span is None:
+            return None
+        padded = length + sum(self.explicit)
+        room = padded - self.span + self.stride
+        rules.require(room > -self.stride, f"a window of {self.span} does not fit in {padded}")
+        return max(room // self.stride, 0)
+
+    def padding(self, length: int) -> tuple[int, int]:
+        if self.explicit is not None:
+            return self.explicit
+        needed = max(((self.steps(length) or 0) - 1) * self.stride + (self.span or 0) - length, 0)
+        return needed // 2, needed - needed // 2
+
+
+def _pick(op: Operands, entries: Sequence[Any], axes: str) -> list[Any]:
+    return [entries[op.data_format.index(axis)] for axis in axes]
+
+
+def _arrange(op: Operands, *nhwc: Any) -> tuple[Any, ...]:
+    return tuple(nhwc["NHWC".index(axis)] for axis in op.data_format)
+
+
+def _spatial(op: Operands, name: str) -> list[int]:
+    values = getattr(op, name)
+    rules.require(len(values) == 4, f"{name} needs 4 entries, not {len(values)}")
+    rules.require(_pick(op, values, "NC") == [1, 1], f"{name} must be 1 for batch and channels")
+    rules.require(all(1 <= v <= MAX_STEP for v in values), f"{name} must be in [1, {MAX_STEP}]")
+    return _pick(op, values, "HW")
+
+
+def _slides(op: Operands, spans: Sequence[rules.Length]) -> list[_Slide]:
+    given = getattr(op, "explicit_paddings", ())
+    wanted = 8 if op.padding == "EXPLICIT" else 0
+    rules.require(len(given) == wanted, f"{op.padding} needs {wanted} explicit_paddings")
+    rules.require(all(0 <= v <= MAX_STEP for v in given), f"padding must be in [0, {MAX_STEP}]")
+    pairs = list(zip(given[::2], given[1::2], strict=True)) or [(0, 0)] * 4
+    rules.require(_pick(op, pairs, "NC") == [(0, 0)] * 2, "batch and channels cannot be padded")
+    return [
+        _Slide(span, stride, None if op.padding == "SAME" else pair)
+        for span, stride, pair in zip(
+            spans, _spatial(op, "strides"), _pick(op, pairs, "HW"), strict=True
+        )
+    ]
+
+
+def _slid(op: Operands, image: rules.Lengths, slides: list[_Slide], depth: Any) -> PartialShape:
+    batch, height, width = _pick(op, image, "NHW")
+    return _arrange(op, batch, slides[0].steps(height), slides[1].steps(width), depth)
+
+
+def _paddings(op: Operands, image: Array, slides: list[_Slide]) -> list[tuple[int, int]]:
+    return [s.padding(n) for s, n in zip(slides, _pick(op, image.shape, "HW"), strict=True)]
+
+
+def _filter_slides(op: Operands, kernel: rules.Lengths) -> list[_Slide]:
+    dilated = zip(kernel[:2], _spatial(op, "dilations"), strict=True)
+    return _slides(op, [size and (size - 1) * dilation + 1 for size, dilation in dilated])
+
+
+def _convolution_shapes(x: TensorSpec, kernel: TensorSpec) -> tuple[rules.Lengths, rules.Lengths]:
+    lengths = rules.ranked("filter", kernel.shape, 4)
+    rules.require(0 not in lengths, "the filter is empty")
+    return rules.ranked("input", x.shape, 4), lengths
+
+
+def _convolve(op: Lowering, x: Array, kernel: Array) -> Array:
+    if not x.size or 0 in op.result_shape:
+        return op.zeros()
+    slides = _filter_slides(op, kernel.shape)
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        [slide.stride for slide in slides],
+        _paddings(op, x, slides),
+        rhs_dilation=_spatial(op, "dilations"),
+        dimension_numbers=(op.data_format, "HWIO", op.data_format),
+        feature_group_count=_pick(op, x.shape, "C")[0] // kernel.shape[2],
+        precision=PRECISION,
+    )
+
+
+def _conv_rule(op: Operands, x: TensorSpec, weights: TensorSpec) -> PartialShape:
+    image, kernel = _convolution_shapes(x, weights)
+    (channels,), (taken, made) = _pick(op, image, "C"), kernel[2:]
+    rules.require(channels != 0, "the input has no channels")
+    if channels and taken:
+        groups, left = divmod(channels, taken)
+        rules.require(not left, f"the filter's {taken} channels must divide the input's {channels}")
+        rules.require(not (made or 0) % groups, f"{groups} groups cannot share {made} results")
+    return _slid(op, image, _filter_slides(op, kernel), made)
+
+
+family.define(
+    "Conv2D",
+    "Correlates images with a filter of shape [height, width, in, out]. Input channels that are a "
+    "multiple of `in` form groups.",
+    "input filter",
+    _conv_rule,
+    _STRIDES,
+    *_PADDING,
+    _FORMAT,
+    _DILATIONS,
+    flag("use_cudnn_on_gpu", True),
+    dtypes=FLOAT,
+    traits=Trait.CONTRACTS,
+)(_convolve)
+
+
+def _depthwise_rule(op: Operands, x: TensorSpec, weights: TensorSpec) -> PartialShape:
+    image, kernel = _convolution_shapes(x, weights)
+    channels = rules.equal("the numbers of channels", *_pick(op, image, "C"), kernel[2])
+    return _slid(op, image, _filter_slides(op, kernel), rules.product([channels, kernel[3]]))
+
+
+@family.define(
+    "DepthwiseConv2dNative",
+    "Correlates each channel with its own filters, of shape [height, width, in, multiplier].",
+    "input filter",
+    _depthwise_rule,
+    _STRIDES,
+    *_PADDING,
+    _FORMAT,
+    _DILATIONS,
+    dtypes=FLOAT,
+    traits=Trait.CONTRACTS,
+)
+def _depthwise(op: Lowering, x: Array, kernel: Array) -> Array:
+    return _convolve(op, x, kernel.reshape(*kernel.shape[:2], 1, -1))
+
+
+def _pool_rule(op: Operands, x: TensorSpec) -> PartialShape:
+    image = rules.ranked("input", x.shape, 4)
+    slides = _slides(op, _spatial(op, "ksize"))
+    for slide in slides:
+        fits = max(slide.explicit or [0]) < (slide.span or 0)
+        rules.require(fits, "the padding must be less than the window")
+    return _slid(op, image, slides, *_pick(op, image, "C"))
+
+
+def _pool(op: Lowering, x: Array, initial: Any, combine: Any) -> Array:
+    slides = _slides(op, _spatial(op, "ksize"))
+    padding = _arrange(op, (0, 0), *_paddings(op, x, slides), (0, 0))
+    return lax.reduce_window(x, initial, combine, op.ksize, op.strides, padding)
+
+
+@family.define(
+    "MaxPool",
+    "The greatest element of each window.",
+    "input",
+    _pool_rule,
+    _KSIZE,
+    _STRIDES,
+    *_PADDING,
+    _FORMAT,
+    dtypes=REAL,
+)
+def _max_pool(op: Lowering, x: Array) -> Array:
+    return op.zeros() if 0 in op.result_shape else _pool(op, x, extreme(x.dtype, -1), lax.max)
+
+
+@family.define(
+    "AvgPool",
+    "The mean of each window, not counting padding.",
+    "value",
+    _pool_rule,
+    _KSIZE,
+    _STRIDES,
+    Attribute("padding", Kind.STRING, allowed=("SAME", "VALID")),
+    _FORMAT,
+    dtypes=FLOAT,
+)
+def _avg_pool(op: Lowering, x: Array) -> Array:
+    if 0 in op.result_shape:
+        return op.zeros()
+    wide = x.astype(jnp.promote_types(x.dtype, np.float32))
+    plane = jnp.ones(_arrange(op, 1, *_pick(op, x.shape, "HW"), 1), wide.dtype)
+    sums, counts = (_pool(op, terms, 0.0, lax.add) for terms in (wide, plane))
+    return (sums / counts).astype(x.dtype)
