@@ -1,0 +1,1 @@
+"""Messages of file formats that Outboard reads. They are no part of its protocol."""
