@@ -54,6 +54,10 @@ CASES: list[Case] = []
 REFUSALS: list[Case] = []
 
 
+def case_of(op, inputs, /, **attributes):
+    return Case(op, _arrays(inputs), attributes)
+
+
 def case(op, inputs, expected, /, **attributes):
     """`expected` is an array, a list of them, or a function from the inputs to either."""
     expected = expected(*inputs) if callable(expected) else expected
@@ -109,9 +113,20 @@ EMPTY = normal(0, 3)
 
 def _one_input():
     for op, function in {
-        **{"Abs": abs, "Neg": np.negative, "Sign": np.sign, "Square": np.square, "Exp": np.exp},
-        **{"Expm1": np.expm1, "Sin": np.sin, "Cos": np.cos, "Atan": np.arctan, "Sinh": np.sinh},
-        **{"Cosh": np.cosh, "Tanh": np.tanh, "Asinh": np.arcsinh, "Erf": _each(math.erf)},
+        "Abs": abs,
+        "Neg": np.negative,
+        "Sign": np.sign,
+        "Square": np.square,
+        "Exp": np.exp,
+        "Expm1": np.expm1,
+        "Sin": np.sin,
+        "Cos": np.cos,
+        "Atan": np.arctan,
+        "Sinh": np.sinh,
+        "Cosh": np.cosh,
+        "Tanh": np.tanh,
+        "Asinh": np.arcsinh,
+        "Erf": _each(math.erf),
         "Erfc": _each(math.erfc),
         "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
         "Relu": lambda x: np.maximum(x, 0),
@@ -123,8 +138,10 @@ def _one_input():
         "Softmax": lambda x: np.exp(_log_softmax(x)),
         "LogSoftmax": _log_softmax,
         "L2Loss": lambda x: (x * x).sum() / 2,
-        **{"Identity": np.copy, "StopGradient": np.copy},
-        **{"ZerosLike": np.zeros_like, "OnesLike": np.ones_like},
+        "Identity": np.copy,
+        "StopGradient": np.copy,
+        "ZerosLike": np.zeros_like,
+        "OnesLike": np.ones_like,
     }.items():
         case(op, [X], function)
     for op, function in {"Sqrt": np.sqrt, "Log": np.log, "Log1p": np.log1p}.items():
@@ -168,22 +185,39 @@ def _one_input():
 
 def _several_inputs():
     for op, function in {
-        **{"AddV2": np.add, "Add": np.add, "Sub": np.subtract, "Mul": np.multiply},
-        **{"RealDiv": np.divide, "Div": np.divide, "Maximum": np.maximum, "Minimum": np.minimum},
-        **{"FloorDiv": np.floor_divide, "FloorMod": np.mod, "TruncateMod": np.fmod},
-        **{"Atan2": np.arctan2, "SquaredDifference": lambda x, y: (x - y) ** 2},
+        "AddV2": np.add,
+        "Add": np.add,
+        "Sub": np.subtract,
+        "Mul": np.multiply,
+        "RealDiv": np.divide,
+        "Div": np.divide,
+        "Maximum": np.maximum,
+        "Minimum": np.minimum,
+        "FloorDiv": np.floor_divide,
+        "FloorMod": np.mod,
+        "TruncateMod": np.fmod,
+        "Atan2": np.arctan2,
+        "SquaredDifference": lambda x, y: (x - y) ** 2,
     }.items():
         case(op, [X, ROW], function)
     for op, function in {
-        **{"FloorDiv": np.floor_divide, "FloorMod": np.mod, "TruncateMod": np.fmod},
+        "FloorDiv": np.floor_divide,
+        "FloorMod": np.mod,
+        "TruncateMod": np.fmod,
         **dict.fromkeys(["Div", "TruncateDiv"], lambda x, y: i32(x / y)),
     }.items():
         case(op, [INTS, DIVISORS], function)
         refused(op, [INTS, i32([1, 0, 1])], "integer division by zero")
     for op, function in {
-        **{"Equal": np.equal, "NotEqual": np.not_equal, "Less": np.less, "Greater": np.greater},
-        **{"LessEqual": np.less_equal, "GreaterEqual": np.greater_equal},
-        **{"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor},
+        "Equal": np.equal,
+        "NotEqual": np.not_equal,
+        "Less": np.less,
+        "Greater": np.greater,
+        "LessEqual": np.less_equal,
+        "GreaterEqual": np.greater_equal,
+        "BitwiseAnd": np.bitwise_and,
+        "BitwiseOr": np.bitwise_or,
+        "BitwiseXor": np.bitwise_xor,
     }.items():
         case(op, [INTS, i32([7, 5, -1])], function)
     case("AddV2", [np.int64([2**40]), np.int64(1)], np.add)

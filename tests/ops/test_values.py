@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from graphs.running import graph_of, lower, run_case, spec_of
-from op_cases import CASES, REFUSALS, assert_matches
 
+from graphs.running import graph_of, lower, run_case, spec_of
+from op_cases import CASES, REFUSALS, assert_matches, case_of
 from outboard_proto.errors import InvalidArgument
 from outboard_server import ops
 
@@ -58,5 +58,5 @@ def test_every_op_lowers_for_accelerators_without_calling_the_host(platform):
 
 def test_a_large_constant_is_part_of_the_module():
     value = np.random.default_rng(0).standard_normal((300, 300))
-    case = type(CASES[0])("Const", (), {"value": value})
+    case = case_of("Const", [], value=value)
     np.testing.assert_array_equal(run_case(case)[0], value)

@@ -19,7 +19,7 @@ MAX_SIZE = 100_000
 once more for each 8 tensors that it touches and each 4 KiB of constants that it holds."""
 MAX_DEPTH = 16
 """Calls and gradients inside one another."""
-MAX_INTERFACE = 16_384
+MAX_INTERFACE = 8192
 """Parameters, and likewise outputs."""
 
 _DEFAULT_OPTIONS = Options()

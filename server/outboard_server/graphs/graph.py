@@ -133,11 +133,9 @@ class Graph:
     @functools.cached_property
     def static_parameters(self) -> tuple[int, ...]:
         """The positions of the parameters whose values decide shapes."""
-        sources = self._trace(_value_sources)
-        found = _union(
-            sources[node.inputs[i]] for node in self.nodes for i in _static_inputs(node.action)
-        )
-        return _positions(found)
+        operands = [node.inputs[i] for node in self.nodes for i in _static_inputs(node.action)]
+        sources = self._trace(_value_sources) if operands else {}
+        return _positions(_union(sources[i] for i in operands))
 
     def connected(self, outputs: Iterable[int]) -> tuple[int, ...]:
         """The positions of the parameters that a gradient reaches from outputs at these."""
@@ -189,7 +187,9 @@ def _positions(bits: int) -> tuple[int, ...]:
 
 
 def _through(callee_sources: Sequence[int], arguments: Sequence[int]) -> list[int]:
-    return [_union(arguments[i] for i in _positions(bits)) for bits in callee_sources]
+    # Many outputs often share their sources, as the updates of a training step do.
+    found = {bits: _union(arguments[i] for i in _positions(bits)) for bits in set(callee_sources)}
+    return [found[bits] for bits in callee_sources]
 
 
 def _static_inputs(action: Action) -> Sequence[int]:

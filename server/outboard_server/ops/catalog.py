@@ -29,21 +29,21 @@ _MODULES = (
     *(unary, binary, reductions, products, convolution, neural),
     *(layout, slicing, indexing, creation, sampling, inspection),
 )
-_DEFINITIONS = {
+DEFINITIONS = {
     definition.signature.name: definition
     for module in _MODULES
     for definition in module.family.definitions
 }
 
 SIGNATURES: Mapping[str, Signature] = {
-    name: definition.signature for name, definition in _DEFINITIONS.items()
+    name: definition.signature for name, definition in DEFINITIONS.items()
 }
 
 
 def bind(name: str, attributes: Mapping[str, Any], input_count: int) -> BoundOp:
     """Check an op's attributes, given as plain Python values, and its number of inputs."""
-    if name not in _DEFINITIONS:
-        close = difflib.get_close_matches(name[:64], _DEFINITIONS)
+    if name not in DEFINITIONS:
+        close = difflib.get_close_matches(name[:64], DEFINITIONS)
         hint = f"; did you mean {' or '.join(close)}?" if close else ""
         raise NotFound(f"there is no op {reprlib.repr(name)}{hint}")
-    return BoundOp(_DEFINITIONS[name], attributes, input_count)
+    return BoundOp(DEFINITIONS[name], attributes, input_count)

@@ -6,7 +6,6 @@ import functools
 import operator
 
 import jax.numpy as jnp
-import jax.scipy.special
 from jax import lax
 
 from outboard_proto import shapes
@@ -138,7 +137,7 @@ _binary("RightShift", "x >> y, y clipped to x's width.", INTEGER, _shifting("rig
     "Xlogy", "x * log(y), or 0 where x is 0.", "x y", rules.broadcasts, dtypes=FLOAT, outputs="z"
 )
 def _xlogy(op: Lowering, x: Array, y: Array) -> Array:
-    return jax.scipy.special.xlogy(x, y)
+    return x * jnp.log(jnp.where(x == 0, 1, y))
 
 
 @family.define(
