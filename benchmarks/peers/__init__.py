@@ -1,0 +1,1 @@
+"""The systems under comparison, each behind the interface in `peers.interface`."""
