@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import ClassVar
 
 from outboard_proto.v1 import tensor_pb2
@@ -78,6 +79,11 @@ class Unauthenticated(Error):
 
 
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
+
+
+def code_name(error: Error | type[Error]) -> str:
+    """The status code as gRPC and XLA spell it, such as INVALID_ARGUMENT."""
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", _BY_CODE[error.code].__name__).upper()
 
 
 def from_code(code: int, message: str) -> Error:

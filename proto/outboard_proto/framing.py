@@ -1,0 +1,165 @@
+"""How array bytes travel beside protobuf, in bounded chunks.
+
+A frame is an ordinary `Batch` or `Replies` message. Its `data` field is written and sliced off
+here, because protobuf would copy it twice more on each side.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outboard_proto.errors import InvalidArgument
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1.outboard_pb2 import Batch, Command, Empty, Replies, Reply
+
+CHUNK_BYTES = 512 << 10
+MAX_FRAME_BYTES = 64 << 20
+ACKNOWLEDGE_COMMANDS = 256
+ACKNOWLEDGE_BYTES = 4 << 20
+FIRST_SERVER_ID = 1 << 63
+
+Data: TypeAlias = bytes | memoryview
+Array: TypeAlias = NDArray[Any]
+Frame = TypeVar("Frame", Batch, Replies)
+Item = TypeVar("Item", Command, Reply)
+
+_DATA_TAG = 0x0A  # field 1, length-delimited
+_NO_DATA = memoryview(b"")
+
+
+def write_varint(value: int) -> bytes:
+    groups = bytearray()
+    while value > 0x7F:
+        groups.append(value & 0x7F | 0x80)
+        value >>= 7
+    groups.append(value)
+    return bytes(groups)
+
+
+def read_varint(data: Data, offset: int) -> tuple[int, int]:
+    """Return a protobuf varint's value and the offset after it."""
+    value = 0
+    for count, byte in enumerate(data[offset : offset + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, offset + count + 1
+    raise InvalidArgument("a message holds a malformed length")
+
+
+def encode(message: Batch | Replies, data: Sequence[Data] = ()) -> bytes:
+    rest = message.SerializeToString()
+    if not data:
+        return rest
+    return b"".join([bytes([_DATA_TAG]), write_varint(sum(map(len, data))), *data, rest])
+
+
+def decode(kind: type[Frame], frame: bytes) -> tuple[Frame, memoryview]:
+    data, rest = _NO_DATA, frame
+    if frame and frame[0] == _DATA_TAG:
+        size, start = read_varint(frame, 1)
+        if start + size > len(frame):
+            raise InvalidArgument("a message is shorter than the data that it announces")
+        data, rest = memoryview(frame)[start : start + size], frame[start + size :]
+    message = kind()
+    try:
+        message.ParseFromString(rest)
+    except Exception as error:  # DecodeError, or UnicodeDecodeError from a bad string
+        raise InvalidArgument(f"a message is not a valid {kind.__name__}: {error}") from None
+    # Protobuf lets a writer put the field anywhere, and the last one counts.
+    return message, memoryview(message.data) if message.data else data
+
+
+def bytes_of(array: Array) -> memoryview:
+    """A flat view of a contiguous array, also for dtypes that the buffer protocol refuses."""
+    if not array.nbytes:
+        return memoryview(bytearray())
+    return array.reshape(-1).view(np.uint8).data
+
+
+def chunks(array: Array) -> Iterator[memoryview]:
+    """The array's bytes in row-major order. A strided array is copied one chunk at a time."""
+    if array.flags.c_contiguous or array.nbytes <= CHUNK_BYTES:
+        flat = bytes_of(np.ascontiguousarray(array))
+        for start in range(0, len(flat), CHUNK_BYTES):
+            yield flat[start : start + CHUNK_BYTES]
+    elif rows := CHUNK_BYTES // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield from chunks(array[start : start + rows])
+    else:
+        for row in array:
+            yield from chunks(row)
+
+
+def split(head: Item, arrays: Sequence[Array]) -> Iterator[tuple[Item, memoryview]]:
+    """Spread the arrays' bytes over a command or reply and as many chunks as they need."""
+    pieces = (piece for array in arrays for piece in chunks(array))
+    first = next(pieces, _NO_DATA)
+    head.data_size = len(first)
+    head.more_size = sum(array.nbytes for array in arrays) - len(first)
+    yield head, first
+    for piece in pieces:
+        yield type(head)(id=head.id, data_size=len(piece), chunk=Empty()), piece
+
+
+def with_data(items: Iterable[Item], data: memoryview) -> Iterator[tuple[Item, memoryview]]:
+    """Pair each command or reply of a frame with its part of the frame's data."""
+    offset = 0
+    for item in items:
+        if size := item.data_size:
+            if offset + size > len(data):
+                raise InvalidArgument(f"id {item.id} claims more data than its message holds")
+            yield item, data[offset : offset + size]
+            offset += size
+        else:
+            yield item, _NO_DATA
+
+
+def unpack(specs: Sequence[TensorSpec], data: Data) -> list[Array]:
+    """View arrays that lie end to end."""
+    arrays, offset = [], 0
+    for spec in specs:
+        arrays.append(np.ndarray(spec.known_shape, spec.dtype, data, offset))
+        offset += math.prod(spec.known_shape) * spec.dtype.itemsize
+    return arrays
+
+
+class Reassembly:
+    """Gathers the chunks of the transfers that are under way, each into its final place."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, tuple[memoryview, Callable[[], None]]] = {}
+
+    def __contains__(self, id: int) -> bool:
+        return id in self._open
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def begin(self, id: int, into: memoryview, data: memoryview, then: Callable[[], None]) -> None:
+        """Call `then` once `into` is full."""
+        self._open[id] = into, then
+        self.add(id, data)
+
+    def add(self, id: int, data: memoryview) -> None:
+        """Chunks of a transfer that was refused or dropped are ignored."""
+        if (transfer := self._open.pop(id, None)) is None:
+            return
+        room, then = transfer
+        if len(data) > len(room):
+            raise InvalidArgument(f"id {id} got more data than it announced")
+        room[: len(data)] = data
+        if len(data) < len(room):
+            self._open[id] = room[len(data) :], then
+        else:
+            then()
+
+    def drop(self, id: int) -> None:
+        self._open.pop(id, None)
+
+    def clear(self) -> None:
+        self._open.clear()

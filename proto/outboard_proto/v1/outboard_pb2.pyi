@@ -1,0 +1,134 @@
+from outboard_proto.v1 import devices_pb2 as _devices_pb2
+from outboard_proto.v1 import programs_pb2 as _programs_pb2
+from outboard_proto.v1 import status_pb2 as _status_pb2
+from outboard_proto.v1 import tensor_pb2 as _tensor_pb2
+from outboard_proto.v1 import transfers_pb2 as _transfers_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Batch(_message.Message):
+    __slots__ = ("data", "sequence", "commands", "hello")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    sequence: int
+    commands: _containers.RepeatedCompositeFieldContainer[Command]
+    hello: Hello
+    def __init__(self, data: _Optional[bytes] = ..., sequence: _Optional[int] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("id", "data_size", "more_size", "release", "chunk", "nothing", "upload", "declare", "attach", "fail", "copy", "execute", "fetch", "wait", "compile", "analyze_cost", "get_memory_stats", "get_default_layout", "callback_result")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DATA_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MORE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    NOTHING_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_FIELD_NUMBER: _ClassVar[int]
+    DECLARE_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
+    FAIL_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    EXECUTE_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    COMPILE_FIELD_NUMBER: _ClassVar[int]
+    ANALYZE_COST_FIELD_NUMBER: _ClassVar[int]
+    GET_MEMORY_STATS_FIELD_NUMBER: _ClassVar[int]
+    GET_DEFAULT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    CALLBACK_RESULT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    data_size: int
+    more_size: int
+    release: _containers.RepeatedScalarFieldContainer[int]
+    chunk: Empty
+    nothing: Empty
+    upload: _transfers_pb2.Upload
+    declare: _transfers_pb2.Declare
+    attach: _transfers_pb2.Attach
+    fail: _transfers_pb2.Fail
+    copy: _transfers_pb2.Copy
+    execute: _programs_pb2.Execute
+    fetch: _transfers_pb2.Fetch
+    wait: _transfers_pb2.Wait
+    compile: _programs_pb2.Compile
+    analyze_cost: _programs_pb2.AnalyzeCost
+    get_memory_stats: _devices_pb2.GetMemoryStats
+    get_default_layout: _devices_pb2.GetDefaultLayout
+    callback_result: _programs_pb2.CallbackResult
+    def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., nothing: _Optional[_Union[Empty, _Mapping]] = ..., upload: _Optional[_Union[_transfers_pb2.Upload, _Mapping]] = ..., declare: _Optional[_Union[_transfers_pb2.Declare, _Mapping]] = ..., attach: _Optional[_Union[_transfers_pb2.Attach, _Mapping]] = ..., fail: _Optional[_Union[_transfers_pb2.Fail, _Mapping]] = ..., copy: _Optional[_Union[_transfers_pb2.Copy, _Mapping]] = ..., execute: _Optional[_Union[_programs_pb2.Execute, _Mapping]] = ..., fetch: _Optional[_Union[_transfers_pb2.Fetch, _Mapping]] = ..., wait: _Optional[_Union[_transfers_pb2.Wait, _Mapping]] = ..., compile: _Optional[_Union[_programs_pb2.Compile, _Mapping]] = ..., analyze_cost: _Optional[_Union[_programs_pb2.AnalyzeCost, _Mapping]] = ..., get_memory_stats: _Optional[_Union[_devices_pb2.GetMemoryStats, _Mapping]] = ..., get_default_layout: _Optional[_Union[_devices_pb2.GetDefaultLayout, _Mapping]] = ..., callback_result: _Optional[_Union[_programs_pb2.CallbackResult, _Mapping]] = ...) -> None: ...
+
+class Replies(_message.Message):
+    __slots__ = ("data", "acknowledged", "replies", "welcome")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    acknowledged: int
+    replies: _containers.RepeatedCompositeFieldContainer[Reply]
+    welcome: Welcome
+    def __init__(self, data: _Optional[bytes] = ..., acknowledged: _Optional[int] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("id", "data_size", "more_size", "chunk", "failure", "done", "array", "compiled", "properties", "layout", "callback")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DATA_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MORE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    ARRAY_FIELD_NUMBER: _ClassVar[int]
+    COMPILED_FIELD_NUMBER: _ClassVar[int]
+    PROPERTIES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    CALLBACK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    data_size: int
+    more_size: int
+    chunk: Empty
+    failure: _tensor_pb2.Failure
+    done: Empty
+    array: _tensor_pb2.TensorSpec
+    compiled: _programs_pb2.Compiled
+    properties: _devices_pb2.Properties
+    layout: str
+    callback: _programs_pb2.Callback
+    def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., failure: _Optional[_Union[_tensor_pb2.Failure, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., array: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., compiled: _Optional[_Union[_programs_pb2.Compiled, _Mapping]] = ..., properties: _Optional[_Union[_devices_pb2.Properties, _Mapping]] = ..., layout: _Optional[str] = ..., callback: _Optional[_Union[_programs_pb2.Callback, _Mapping]] = ...) -> None: ...
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol_version", "name", "outboard_version", "jaxlib_version")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    name: str
+    outboard_version: str
+    jaxlib_version: str
+    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    session_id: str
+    outboard_version: str
+    jaxlib_version: str
+    platform: _devices_pb2.Platform
+    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ...) -> None: ...

@@ -1,0 +1,52 @@
+from outboard_proto.v1 import devices_pb2 as _devices_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ServerStatus(_message.Message):
+    __slots__ = ("outboard_version", "jaxlib_version", "platform", "devices", "bytes_in_use", "compilations", "executions", "sessions")
+    OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    COMPILATIONS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    outboard_version: str
+    jaxlib_version: str
+    platform: str
+    devices: _containers.RepeatedCompositeFieldContainer[_devices_pb2.Device]
+    bytes_in_use: int
+    compilations: int
+    executions: int
+    sessions: _containers.RepeatedCompositeFieldContainer[SessionStatus]
+    def __init__(self, outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[_devices_pb2.Device, _Mapping]]] = ..., bytes_in_use: _Optional[int] = ..., compilations: _Optional[int] = ..., executions: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ...) -> None: ...
+
+class SessionStatus(_message.Message):
+    __slots__ = ("id", "name", "transport", "bytes_in_use", "bytes_swapped", "device_seconds", "tensors", "executions")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SWAPPED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    transport: str
+    bytes_in_use: int
+    bytes_swapped: int
+    device_seconds: float
+    tensors: int
+    executions: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_in_use: _Optional[int] = ..., bytes_swapped: _Optional[int] = ..., device_seconds: _Optional[float] = ..., tensors: _Optional[int] = ..., executions: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,27 @@
+"""Which versions of the protocol and of jaxlib work."""
+
+from __future__ import annotations
+
+import re
+
+from outboard_proto.errors import FailedPrecondition
+
+OUTBOARD = "0.1.0"
+PROTOCOL = 1
+OLDEST_JAXLIB = (0, 10)
+NEWEST_JAXLIB = (0, 12)
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """The major, minor and patch numbers: (0, 11, 1) for "0.11.1.dev20260808"."""
+    return tuple(int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3])
+
+
+def check_jaxlib(version: str) -> None:
+    """Both sides rely on parts of jaxlib that are private, so untried versions are refused."""
+    if not OLDEST_JAXLIB <= numbers(version)[:2] <= NEWEST_JAXLIB:
+        oldest, newest = ("{}.{}".format(*bound) for bound in (OLDEST_JAXLIB, NEWEST_JAXLIB))
+        raise FailedPrecondition(
+            f"Outboard {OUTBOARD} supports jaxlib {oldest} to {newest}, but this is jaxlib "
+            f"{version}. Install one with: pip install 'jax>={oldest},<={newest}.99'"
+        )
