@@ -1,0 +1,1 @@
+"""What each command of the protocol does, one module for each family."""

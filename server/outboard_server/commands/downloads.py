@@ -1,0 +1,113 @@
+"""Requests that wait for a tensor or bring it back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from outboard_proto import framing
+from outboard_proto.errors import Error
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1 import tensor_pb2
+from outboard_proto.v1.outboard_pb2 import Command, Reply
+from outboard_server.store import Job
+from outboard_server.tensors import READY, Buffer, Tensor
+
+if TYPE_CHECKING:
+    from outboard_server.session import Handler, Session
+
+_spec_to_wire: Callable[[TensorSpec], tensor_pb2.TensorSpec] = functools.lru_cache(1024)(
+    TensorSpec.to_wire
+)
+
+
+class DownloadCommands:
+    """What the device has finished is answered at once; the rest waits in the background."""
+
+    def __init__(self, session: Session) -> None:
+        self._store = session.store
+        self._backend = session.backend
+        self._replies = session.replies
+        self._background = session.background
+        # Background threads remove entries without the session's lock.
+        self._being_read: dict[object, Tensor] = {}
+        self.handlers: dict[str | None, Handler] = {"fetch": self._fetch, "wait": self._wait}
+
+    def being_read(self) -> Collection[Tensor]:
+        """The tensors that must not be donated just now."""
+        return set(self._being_read.copy().values()) if self._being_read else ()
+
+    def when_ready(self, id: int, tensor_id: int, answer: Callable[[int, Tensor], None]) -> None:
+        """Answer request `id` once a tensor has its buffer, or reply with its failure."""
+        try:
+            (tensor,) = self._store.lookup([tensor_id])
+        except Error as error:
+            self._replies.post_outcome(id, error)
+            return
+        if tensor.state is READY:
+            answer(id, tensor)
+            return
+
+        def start(job: Job) -> None:
+            answer(id, tensor)
+            self._store.finish(job)
+
+        self._store.submit(
+            Job([tensor], (), start, functools.partial(self._replies.post_outcome, id))
+        )
+
+    def _fetch(self, command: Command, _: memoryview) -> None:
+        self.when_ready(command.id, command.fetch.tensor, self._download)
+
+    def _wait(self, command: Command, _: memoryview) -> None:
+        self.when_ready(command.id, command.wait.tensor, self._confirm)
+
+    def _download(self, id: int, tensor: Tensor) -> None:
+        buffer, spec, key = tensor.buffer, tensor.spec, object()
+
+        def send() -> None:
+            try:
+                arrays = [self._backend.read(buffer)] if size else []
+                if not size:
+                    self._backend.wait(buffer)
+                self._replies.post(Reply(id=id, array=_spec_to_wire(spec)), arrays)
+            except Error as error:
+                self._replies.post_outcome(id, error)
+            finally:
+                del self._being_read[key]
+
+        size = spec.nbytes
+        self._being_read[key] = tensor
+        if size > framing.CHUNK_BYTES:
+            self._in_background(send, buffer, "large downloads")
+        elif self._backend.is_computed(buffer):
+            send()
+        else:
+            self._in_background(send, buffer, tensor.memory.device_id)
+
+    def _confirm(self, id: int, tensor: Tensor) -> None:
+        buffer = tensor.buffer
+
+        def confirm() -> None:
+            try:
+                self._backend.wait(buffer)
+            except Error as error:
+                self._replies.post_outcome(id, error)
+            else:
+                self._replies.post_outcome(id)
+
+        if self._backend.is_computed(buffer):
+            confirm()
+        else:
+            self._in_background(confirm, buffer, tensor.memory.device_id)
+
+    def _in_background(self, answer: Callable[[], None], buffer: Buffer, lane: int | str) -> None:
+        """A device finishes in order, so one lane for each loses nothing and batches replies."""
+
+        def task() -> None:
+            if not self._backend.is_computed(buffer):
+                self._replies.flush()
+            answer()
+
+        self._background.submit(task, lane)

@@ -1,0 +1,232 @@
+"""Commands that compile programs and run them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from outboard_proto import properties
+from outboard_proto.errors import Error, InvalidArgument, NotFound, ResourceExhausted
+from outboard_proto.framing import Array
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1.outboard_pb2 import Command, Reply
+from outboard_proto.v1.programs_pb2 import Compile, Execute
+from outboard_server.commands.callbacks import HostCallbacks, without_server_frames
+from outboard_server.store import Job
+from outboard_server.tensors import READY, Buffer, Tensor
+from outboard_server.xla.executables import Executable
+from outboard_server.xla.options import read_options
+
+if TYPE_CHECKING:
+    from outboard_server.session import Handler, Session
+
+MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
+
+
+class ProgramCommands:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._store = session.store
+        self._replies = session.replies
+        self._executables: dict[int, Executable | None] = {}  # None while it compiles
+        self._last_in_lane: dict[int, Job] = {}
+        self.callbacks = HostCallbacks(session)
+        self.handlers: dict[str | None, Handler] = {
+            "compile": self._compile,
+            "execute": self._execute,
+            "analyze_cost": self._analyze_cost,
+            "callback_result": self.callbacks.take_result,
+        }
+
+    def release(self, ids: Sequence[int]) -> None:
+        if not self._executables.keys().isdisjoint(ids):
+            for id in ids:
+                self._executables.pop(id, None)
+
+    def clear(self) -> None:
+        self._executables.clear()
+        self._last_in_lane.clear()
+
+    def _executable(self, id: int) -> Executable:
+        if (executable := self._executables.get(id)) is None:
+            raise NotFound(f"no executable has id {id}; is it released, or still compiling?")
+        return executable
+
+    def _compile(self, command: Command, data: memoryview) -> None:
+        id, size = command.id, command.data_size + command.more_size
+        if id in self._executables:
+            raise InvalidArgument(f"id {id} is already in use")
+        request = Compile(format=command.compile.format, options=command.compile.options)
+
+        def start(code: Array) -> None:
+            self._executables[id] = None
+            task = functools.partial(self._load, id, request, code)
+            self._session.background.submit(task)
+
+        try:
+            if size > MAX_PROGRAM_BYTES:
+                raise ResourceExhausted(
+                    f"the program has {size} bytes, past the limit of {MAX_PROGRAM_BYTES}; "
+                    "pass its large constants as arguments"
+                )
+            self._session.uploads.receive(command, data, TensorSpec([size], np.uint8), start)
+        except Error as error:
+            self._replies.post_outcome(id, error)
+
+    def _load(self, id: int, request: Compile, code: Array) -> None:
+        session = self._session
+        same_jaxlib = session.hello.jaxlib_version == session.backend.jaxlib_version
+        try:
+            options = read_options(request.options, session.backend, same_jaxlib)
+            executable, optimized = session.host.compiler.compile(
+                code.tobytes(), options, request.format
+            )
+            if executable.callbacks:
+                executable = executable.with_callbacks(self.callbacks.stubs(id, executable))
+        except Error as error:
+            with session.lock:
+                self._executables.pop(id, None)
+            self._replies.post_outcome(id, error)
+            return
+        with session.lock:
+            if id in self._executables:  # else the client gave up on it
+                self._executables[id] = executable
+        reply = Reply(id=id, compiled=executable.description)
+        self._replies.post(reply, [np.frombuffer(optimized, np.uint8)])
+
+    def _analyze_cost(self, command: Command, _: memoryview) -> None:
+        try:
+            costs = self._executable(command.analyze_cost.executable).cost_analysis()
+        except Error as error:
+            self._replies.post_outcome(command.id, error)
+        else:
+            self._replies.post(Reply(id=command.id, properties=properties.to_wire(costs)))
+
+    def _execute(self, command: Command, _: memoryview) -> None:
+        request, store = command.execute, self._store
+        input_ids = request.inputs[:]
+        output_ids = range(command.id, command.id + 1)
+        donated_ids: Sequence[int] = ()
+        try:
+            executable = self._executable(request.executable)
+            output_ids = range(command.id, command.id + len(executable.output_types))
+            if len(input_ids) != len(executable.input_types):
+                raise InvalidArgument(
+                    f"{executable.description.name} takes {len(executable.input_types)} inputs, "
+                    f"but got {len(input_ids)}"
+                )
+            donated, kept = _donations(executable, request)
+            donated_ids = [input_ids[position] for position in donated]
+            inputs = store.lookup(input_ids)
+            is_plain = not (request.completion or executable.callbacks)
+            outputs = None
+            if is_plain and all([tensor.state is READY for tensor in inputs]):  # noqa: C419 (faster)
+                outputs = executable.run(self._arguments(executable, inputs, donated, kept))
+        except Error as error:
+            store.release(donated_ids)
+            store.declare_failed(output_ids, error)
+            if request.completion:
+                self._replies.post_outcome(request.completion, error)
+            return
+        if outputs is None:
+            self._submit(executable, request, inputs, output_ids, donated_ids)
+        else:
+            if donated_ids:
+                store.release(donated_ids)
+            store.adopt(output_ids, executable.output_types, outputs)
+
+    def _arguments(
+        self,
+        executable: Executable,
+        inputs: Sequence[Tensor],
+        donated: Sequence[int],
+        kept: Sequence[int],
+    ) -> list[Buffer]:
+        """XLA consumes every donated parameter, so one that is still needed goes as a copy."""
+        executable.check_inputs(inputs)
+        self._session.executions += 1
+        buffers = [tensor.buffer for tensor in inputs]
+        if donated or kept:
+            being_read = self._session.downloads.being_read()
+            needed = [
+                position
+                for position in donated
+                if (tensor := inputs[position]).holds > 1 or tensor.shared or tensor in being_read
+            ]
+            for position in (*needed, *kept):
+                tensor = inputs[position]
+                buffers[position] = self._session.backend.copy(tensor.buffer, tensor.memory)
+        return buffers
+
+    def _submit(
+        self,
+        executable: Executable,
+        request: Execute,
+        inputs: list[Tensor],
+        output_ids: Sequence[int],
+        donated_ids: Sequence[int],
+    ) -> None:
+        """Run later, or on another thread, or with a report when the program has ended."""
+        session, store, completion = self._session, self._store, request.completion
+        donated, kept = _donations(executable, request)
+        lane = request.lane
+
+        def report(error: Error | None = None) -> None:
+            if self._last_in_lane.get(lane) is job:
+                del self._last_in_lane[lane]
+            if completion:
+                self._replies.post_outcome(completion, error)
+
+        def await_end(wait: Callable[[], None]) -> None:
+            try:
+                wait()
+            except Error as error:
+                report(error)
+            else:
+                report()
+
+        def run_with_callbacks(arguments: list[Buffer]) -> None:
+            # The outputs stay pending to the end. Were they given to XLA earlier, a dependent
+            # execution could block the very thread that must read the callback's result.
+            try:
+                outputs, wait = executable.run_tracked(arguments)
+                wait()
+            except Error as error:
+                with session.lock:
+                    store.abort(job, without_server_frames(error))
+            else:
+                with session.lock:
+                    report()
+                    store.finish(job, executable.output_types, outputs)
+
+        def start(job: Job) -> None:
+            arguments = self._arguments(executable, job.inputs, donated, kept)
+            if executable.callbacks:
+                session.background.submit(functools.partial(run_with_callbacks, arguments))
+            elif completion:
+                outputs, wait = executable.run_tracked(arguments)
+                store.finish(job, executable.output_types, outputs)
+                device_id = executable.description.device_ids[0]
+                session.background.submit(functools.partial(await_end, wait), device_id)
+            else:
+                store.finish(job, executable.output_types, executable.run(arguments))
+
+        job = Job(inputs, store.declare(output_ids, executable.output_types), start, report)
+        if executable.callbacks:
+            job.after = self._last_in_lane.get(lane)
+            self._last_in_lane[lane] = job
+        store.submit(job, consuming=donated_ids)
+
+
+def _donations(executable: Executable, request: Execute) -> tuple[Sequence[int], Sequence[int]]:
+    """Among all devices' inputs: the positions that are consumed, and those exempted from it."""
+    if not request.keep:
+        return executable.donated, ()
+    keep, count = set(request.keep), executable.parameter_count
+    return (
+        [position for position in executable.donated if position % count not in keep],
+        [position for position in executable.donated if position % count in keep],
+    )

@@ -1,0 +1,78 @@
+"""The way back to one client: gathers replies from any thread into frames."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from outboard_proto import errors, framing
+from outboard_proto.framing import Array, Data
+from outboard_proto.v1.outboard_pb2 import Empty, Replies, Reply
+
+_MAX_QUEUED = 1024
+
+
+class ReplyStream:
+    """`send` blocks while the client does not read, which holds up that session alone."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self.acknowledged = 0
+        self._send = send
+        self._queue: deque[tuple[Reply, Data]] = deque()
+        self._queued_bytes = 0
+        self._must_report = False
+        self._sending = threading.Lock()
+        self._closed = False
+
+    def post(self, reply: Reply, arrays: Sequence[Array] = ()) -> None:
+        """Queue a reply for the next `flush`. The arrays are not needed after this returns."""
+        if not arrays:
+            self._queue.append((reply, b""))
+        else:
+            for part, data in framing.split(reply, arrays):
+                if self._closed:
+                    return
+                self._queued_bytes += len(data)
+                is_full = self._queued_bytes >= framing.CHUNK_BYTES
+                self._queue.append((part, data if is_full else bytes(data)))
+                if is_full:
+                    self.flush(wait=True)
+        if len(self._queue) >= _MAX_QUEUED:
+            self.flush(wait=True)
+
+    def post_outcome(self, id: int, error: errors.Error | None = None) -> None:
+        if error is None:
+            self.post(Reply(id=id, done=Empty()))
+        else:
+            self.post(Reply(id=id, failure=errors.to_wire(error)))
+
+    def report_progress(self) -> None:
+        """Have the next `flush` acknowledge commands even if it has no reply to carry."""
+        self._must_report = True
+
+    def flush(self, wait: bool = False) -> None:
+        """Unless told to wait, leave the queue to a thread that is already sending."""
+        while (wait or self._queue or self._must_report) and self._sending.acquire(wait):
+            wait = False
+            try:
+                while self._queue or self._must_report:
+                    self._send_frame()
+            finally:
+                self._sending.release()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _send_frame(self) -> None:
+        self._must_report = False
+        self._queued_bytes = size = 0
+        frame, data = Replies(acknowledged=self.acknowledged), []
+        while self._queue and size < framing.CHUNK_BYTES:
+            reply, piece = self._queue.popleft()
+            frame.replies.append(reply)
+            size += len(piece) + reply.ByteSize()
+            if piece:
+                data.append(piece)
+        if not self._closed:
+            self._send(framing.encode(frame, data))

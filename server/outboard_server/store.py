@@ -1,0 +1,255 @@
+"""One session's tensors, and the jobs that wait for them.
+
+The store does no I/O and takes no lock; its owner calls it from one thread at a time.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from outboard_proto.errors import (
+    Cancelled,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+)
+from outboard_server.tensors import (
+    FAILED,
+    PENDING,
+    READY,
+    RELEASED,
+    UNKNOWN,
+    Buffer,
+    Tensor,
+    TensorType,
+)
+
+MAX_WAITING_JOBS = 1 << 20
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """Work that starts once its inputs are ready.
+
+    `start` either raises, or sees to it that `finish` or `abort` is called, then or later. If an
+    input fails, the job never starts and its outputs fail with the same error.
+    """
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    start: Callable[[Job], None]
+    on_failure: Callable[[Error], None] | None = None
+    after: Job | None = None  # must end first, well or badly
+    successor: Job | None = None
+    missing: int = 0
+    error: Error | None = None
+    started: bool = False
+    ended: bool = False
+
+
+class TensorStore:
+    def __init__(self) -> None:
+        self.device_bytes = 0
+        self._tensors: dict[int, Tensor] = {}
+        self._promised: set[int] = set()  # pending ids whose buffers the client owes
+        self._jobs: set[Job] = set()
+        self._runnable: deque[Job] = deque()
+        self._running = False
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __contains__(self, id: int) -> bool:
+        return id in self._tensors
+
+    def lookup(self, ids: Iterable[int]) -> list[Tensor]:
+        try:
+            return list(map(self._tensors.__getitem__, ids))
+        except KeyError as missing:
+            raise NotFound(f"no tensor has id {missing}; was it released or donated?") from None
+
+    def adopt(
+        self, ids: Sequence[int], types: Sequence[TensorType], buffers: Sequence[Buffer]
+    ) -> None:
+        """Make tensors from buffers, with the buffers' own types."""
+        self._add(ids, map(Tensor, types, buffers))
+        for type in types:
+            self.device_bytes += type.device_bytes
+
+    def declare(self, ids: Sequence[int], types: Iterable[TensorType]) -> list[Tensor]:
+        """Make pending tensors, for a job to fill."""
+        tensors = list(map(Tensor, types))
+        self._add(ids, tensors)
+        return tensors
+
+    def declare_failed(self, ids: Sequence[int], error: Error) -> None:
+        for tensor in self.declare(ids, [UNKNOWN] * len(ids)):
+            self._fail(tensor, error)
+
+    def promise(self, id: int, type: TensorType) -> None:
+        """Make a pending tensor, for the client to `attach` or `fail`."""
+        self.declare([id], [type])
+        self._promised.add(id)
+
+    def promised(self, id: int) -> Tensor:
+        (tensor,) = self.lookup([id])
+        if id not in self._promised:
+            what = "has failed" if tensor.state is FAILED else "already has its value"
+            raise FailedPrecondition(f"only a pending tensor takes a value, but this one {what}")
+        return tensor
+
+    def attach(self, id: int, type: TensorType, buffer: Buffer) -> None:
+        tensor = self.promised(id)
+        check_fit(tensor.type, type)
+        self._promised.remove(id)
+        self._attach(tensor, type, buffer)
+        self._run()
+
+    def fail(self, id: int, error: Error) -> None:
+        """Fail a promised tensor. Any other keeps its state."""
+        if id in self._promised:
+            self._promised.remove(id)
+            self._fail(self._tensors[id], error)
+            self._run()
+
+    def release(self, ids: Sequence[int]) -> None:
+        if self._promised:
+            for id in self._promised.intersection(ids):
+                self.fail(id, Cancelled("a pending tensor was released before it got its value"))
+        pop = self._tensors.pop
+        self._drop([tensor for id in ids if (tensor := pop(id, None))])
+
+    def submit(self, job: Job, consuming: Sequence[int] = ()) -> None:
+        """Release the ids in `consuming` first, so that the job can be their last holder."""
+        self._jobs.add(job)
+        if job.after is not None:
+            job.after.successor = job
+        for tensor in job.inputs:
+            tensor.holds += 1
+            if tensor.state is PENDING:
+                tensor.waiters.append(job)
+                job.missing += 1
+            elif tensor.state is FAILED:
+                job.error = job.error or tensor.error
+        self.release(consuming)
+        if len(self._jobs) > MAX_WAITING_JOBS:
+            job.error = ResourceExhausted(
+                f"more than {MAX_WAITING_JOBS} commands are waiting for pending tensors"
+            )
+        self._runnable.append(job)
+        self._run()
+
+    def finish(
+        self, job: Job, types: Sequence[TensorType] = (), buffers: Sequence[Buffer] = ()
+    ) -> None:
+        if job.ended:
+            return
+        try:
+            for tensor, type in zip(job.outputs, types, strict=True):
+                check_fit(tensor.type, type)
+        except Error as error:
+            self.abort(job, error)
+            return
+        for tensor, type, buffer in zip(job.outputs, types, buffers, strict=True):
+            if tensor.state is PENDING:  # else nobody wants it any more
+                self._attach(tensor, type, buffer)
+        self._end(job)
+
+    def abort(self, job: Job, error: Error) -> None:
+        if job.ended:
+            return
+        for tensor in job.outputs:
+            if tensor.state is PENDING:
+                self._fail(tensor, error)
+        if job.on_failure:
+            job.on_failure(error)
+        self._end(job)
+
+    def clear(self) -> None:
+        """Release everything. Jobs that are still running may `finish`, to no effect."""
+        self._promised.clear()
+        for job in self._jobs:
+            job.ended = True
+            self._drop(job.inputs)
+        self._jobs.clear()
+        self._drop(self._tensors.values())
+        self._tensors.clear()
+
+    def _add(self, ids: Sequence[int], tensors: Iterable[Tensor]) -> None:
+        if not self._tensors.keys().isdisjoint(ids):
+            taken = next(id for id in ids if id in self._tensors)
+            raise InvalidArgument(f"id {taken} is already in use")
+        self._tensors.update(zip(ids, tensors, strict=True))
+
+    def _attach(self, tensor: Tensor, type: TensorType, buffer: Buffer) -> None:
+        tensor.become(READY, buffer)
+        tensor.type = type
+        self.device_bytes += type.device_bytes
+        for job in tensor.waiters:
+            job.missing -= 1
+        self._runnable.extend(tensor.waiters)
+        del tensor.waiters
+
+    def _fail(self, tensor: Tensor, error: Error) -> None:
+        tensor.become(FAILED)
+        # A traceback would keep the frames' buffers alive.
+        error.__context__ = None
+        tensor.error = error.with_traceback(None)
+        for job in tensor.waiters:
+            job.error = job.error or error
+        self._runnable.extend(tensor.waiters)
+        del tensor.waiters
+
+    def _drop(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.holds -= 1
+            if not tensor.holds:
+                if tensor.state is READY:
+                    self.device_bytes -= tensor.type.device_bytes
+                tensor.become(RELEASED)
+
+    def _end(self, job: Job) -> None:
+        job.ended = True
+        self._jobs.remove(job)
+        self._drop(job.inputs)
+        job.inputs = job.outputs = ()
+        job.after = None
+        if job.successor is not None:
+            self._runnable.append(job.successor)
+        self._run()
+
+    def _run(self) -> None:
+        # A loop and not recursion: one attach can set off a chain of any length.
+        if self._running:
+            return
+        self._running = True
+        try:
+            while self._runnable:
+                self._consider(self._runnable.popleft())
+        finally:
+            self._running = False
+
+    def _consider(self, job: Job) -> None:
+        if job.started or job.ended or (job.after is not None and not job.after.ended):
+            return
+        if job.error is not None:
+            self.abort(job, job.error)
+        elif not job.missing:
+            job.started = True
+            try:
+                job.start(job)
+            except Error as error:
+                self.abort(job, error)
+
+
+def check_fit(declared: TensorType, actual: TensorType) -> None:
+    if declared is actual or declared.spec is None or actual.spec is None:
+        return
+    if not declared.spec.admits(actual.spec):
+        raise InvalidArgument(
+            f"the tensor was declared as {declared.spec}, but its value is {actual.spec}"
+        )

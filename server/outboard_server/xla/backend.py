@@ -1,0 +1,224 @@
+"""The PJRT client: its devices and memories, and moving arrays on and off them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jaxlib import _jax, xla_client
+from jaxlib.cpu import _lapack
+from jaxlib.mlir.dialects import stablehlo
+
+from outboard_proto import dtypes, properties, versions
+from outboard_proto.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from outboard_proto.framing import Array
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1 import devices_pb2, tensor_pb2
+from outboard_server.tensors import Buffer, Memory, TensorType
+from outboard_server.xla.errors import translate
+
+# jaxlib answers for a device attribute by name, but cannot list them.
+_ATTRIBUTES = (
+    *("compute_capability", "core_count", "device_vendor", "shared_memory_per_block_optin"),
+    *("coords", "core_on_chip", "num_cores", "slice_index", "partition_index", "numa_node"),
+    "device_memory_bytes_limit",
+)
+_ALIGNMENT = 64  # XLA's CPU client takes arrays that are aligned like this without a copy
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
+    """Start the process's one PJRT client. With no platform, take the best there is."""
+    versions.check_jaxlib(jaxlib.__version__)
+    # The server holds what its clients put there, rather than most of the device from the start.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    jax.config.update("jax_enable_x64", True)
+    if platform is not None:
+        jax.config.update("jax_platforms", "cpu" if platform == "cpu" else "")
+    if cpu_devices is not None:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    try:
+        client = jax.devices(platform)[0].client
+    except RuntimeError as error:
+        raise FailedPrecondition(
+            f"cannot open the {platform or 'default'} platform: {error} A GPU needs a package such "
+            "as jax[cuda13], and a TPU needs jax[tpu]."
+        ) from None
+    # JAX does this while it lowers, which here happens in another process.
+    _lapack.initialize()
+    _jax.set_tracebacks_enabled(False)
+    return Backend(client)
+
+
+class Backend:
+    """Thread-safe. Methods raise only `outboard_proto.errors`."""
+
+    jaxlib_version: str = jaxlib.__version__
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        self.platform: str = client._raw_platform
+        self.devices: dict[int, Any] = {device.id: device for device in client.local_devices()}
+        defaults = [(id, device.default_memory().kind) for id, device in self.devices.items()]
+        every = [
+            (id, memory.kind)
+            for id, device in self.devices.items()
+            for memory in device.addressable_memories()
+        ]
+        self.memories = [
+            Memory(index, id, kind, on_device=index < len(defaults))
+            for index, (id, kind) in enumerate(dict.fromkeys(defaults + every))
+        ]
+        self._by_kind = {(memory.device_id, memory.kind): memory for memory in self.memories}
+        self._shardings = [
+            jax.sharding.SingleDeviceSharding(
+                self.devices[memory.device_id], memory_kind=memory.kind
+            )
+            for memory in self.memories
+        ]
+        self._streams = itertools.count(1)
+
+    @functools.cached_property
+    def description(self) -> devices_pb2.Platform:
+        row_major = self.platform != "tpu"
+        return devices_pb2.Platform(
+            name=self.platform,
+            version=self.client.platform_version,
+            devices=map(_describe, self.devices.values()),
+            memories=[
+                devices_pb2.Memory(device_id=memory.device_id, kind=memory.kind)
+                for memory in self.memories
+            ],
+            stablehlo_minimum_version=stablehlo.get_minimum_version(),
+            stablehlo_current_version=stablehlo.get_current_version(),
+            row_major=row_major,
+            layout_suffixes=self._layout_suffixes() if row_major else {},
+        )
+
+    def _layout_suffixes(self) -> dict[int, str]:
+        suffixes = {}
+        for number in tensor_pb2.DType.values():
+            try:
+                layout = self.default_layout(TensorSpec([1], dtypes.from_wire(number)))
+            except Exception:  # a dtype that this jaxlib lacks
+                continue
+            suffixes[number] = layout.removeprefix("{0").removesuffix("}")
+        return suffixes
+
+    def memory(self, index: int) -> Memory:
+        if index >= len(self.memories):
+            raise InvalidArgument(f"there is no memory {index}: there are {len(self.memories)}")
+        return self.memories[index]
+
+    def memory_of_kind(self, device_id: int, kind: str) -> Memory:
+        return self._by_kind[device_id, kind]
+
+    def device(self, id: int) -> Any:
+        if id not in self.devices:
+            raise InvalidArgument(f"there is no device {id}: the ids are {list(self.devices)}")
+        return self.devices[id]
+
+    def sharding(self, memory: Memory) -> Any:
+        return self._shardings[memory.index]
+
+    def memory_stats(self, device_id: int) -> dict[str, int]:
+        return self.device(device_id).memory_stats() or {}
+
+    def default_layout(self, spec: TensorSpec) -> str:
+        device = next(iter(self.devices.values()))
+        try:
+            return str(self.client.get_default_layout(spec.dtype, spec.known_shape, device))
+        except Exception as error:
+            raise translate(error) from None
+
+    def isolate_thread(self) -> None:
+        """Let this thread's CPU executions overtake those of other threads."""
+        _jax.set_execution_stream_id(next(self._streams))
+
+    def allocate(self, spec: TensorSpec) -> Array:
+        """Host memory to fill and pass to `put`. Its pages cost nothing until they are written."""
+        size = spec.nbytes
+        if size > _HOST_BYTES:
+            raise ResourceExhausted(
+                f"{spec} takes {size} bytes, but the server has {_HOST_BYTES} bytes of memory"
+            )
+        try:
+            raw = np.empty(size + _ALIGNMENT, np.uint8)
+            return np.ndarray(spec.known_shape, spec.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
+        except Exception as error:
+            raise translate(error) from None
+
+    def put(self, array: Array, type: TensorType) -> Buffer:
+        """The buffer may share `array`'s memory, so nobody may write to it afterwards."""
+        assert type.spec is not None and type.memory is not None
+        if type.spec.dtype == dtypes.TOKEN:
+            array = np.empty(0, bool)
+        device = self.devices[type.memory.device_id]
+        try:
+            return xla_client.batched_device_put(
+                aval(type.spec), self.sharding(type.memory), [array], [device], enable_x64=True
+            )
+        except Exception as error:
+            raise translate(error) from None
+
+    def copy(self, buffer: Buffer, memory: Memory) -> Buffer:
+        sharding = self.sharding(memory)
+        always = xla_client.ArrayCopySemantics.ALWAYS_COPY
+        try:
+            (copy,) = xla_client.batched_copy_array_to_devices_with_sharding(
+                [buffer], [sharding._internal_device_list], [sharding], [always]
+            )
+        except Exception as error:
+            raise translate(error) from None
+        return copy
+
+    def is_computed(self, buffer: Buffer) -> bool:
+        """Whether `wait` would return at once."""
+        try:
+            return bool(buffer.is_ready())
+        except Exception:
+            return True
+
+    def wait(self, buffer: Buffer) -> None:
+        """Block until the contents exist, or until a later execution has consumed them."""
+        try:
+            buffer.block_until_ready()
+        except Exception as error:
+            if not buffer.is_deleted():
+                raise translate(error) from None
+
+    def read(self, buffer: Buffer) -> Array:
+        """Block for the contents. On the CPU the result is a view: donate nothing meanwhile."""
+        try:
+            if self.platform != "cpu":
+                # An array keeps its host copy for life, so a short-lived alias makes the copy.
+                buffer = xla_client.ArrayImpl(buffer.aval, buffer.sharding, [buffer], True, True)
+            array: Array = buffer._single_device_array_to_np_array_did_copy()[0]
+        except Exception as error:
+            raise translate(error) from None
+        return array
+
+
+@functools.lru_cache(maxsize=4096)
+def aval(spec: TensorSpec) -> Any:
+    if spec.dtype == dtypes.TOKEN:  # JAX's stand-in for one
+        return jax.core.ShapedArray((0,), np.dtype(bool))
+    return jax.core.ShapedArray(spec.known_shape, spec.dtype)
+
+
+def _describe(device: Any) -> devices_pb2.Device:
+    attributes = {name: getattr(device, name) for name in _ATTRIBUTES if hasattr(device, name)}
+    return devices_pb2.Device(
+        id=device.id,
+        kind=device.device_kind,
+        description=repr(device),
+        short_name=str(device),
+        attributes=properties.to_wire(attributes),
+    )

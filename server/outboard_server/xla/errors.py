@@ -1,0 +1,24 @@
+"""jaxlib's exceptions as Outboard's, with XLA's code and message."""
+
+from __future__ import annotations
+
+import re
+
+from outboard_proto import errors
+
+_BY_NAME = {errors.code_name(kind): kind for kind in errors.Error.__subclasses__()}
+# jaxlib has no other place for the status code than the start of the text.
+_STATUS = re.compile(r"([A-Z_]+): (.*)", re.DOTALL)
+
+
+def translate(error: Exception) -> errors.Error:
+    if isinstance(error, errors.Error):
+        return error
+    if isinstance(error, MemoryError):
+        return errors.ResourceExhausted(f"the server is out of host memory: {error}")
+    match = _STATUS.match(str(error))
+    if match and (kind := _BY_NAME.get(match[1])):
+        return kind(match[2])
+    if isinstance(error, ValueError | TypeError):
+        return errors.InvalidArgument(str(error))
+    return errors.Internal(str(error))

@@ -1,0 +1,200 @@
+"""A client's program: parsed, checked, and given a key that ignores where its source lay."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax._src.interpreters import mlir
+from jaxlib import _jax
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
+
+from outboard_proto import dtypes
+from outboard_proto.errors import InvalidArgument, Unimplemented
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1.programs_pb2 import Compile
+from outboard_server.xla.errors import translate
+
+MAX_CALLBACKS = 1 << 16
+
+_BYTECODE = b"ML\xefR"
+_CALLBACK = re.compile(r"xla_ffi(_partitioned)?_python_[cg]pu_callback")
+# These calls hold addresses in the client's process, which XLA would follow in the server's.
+_NEEDS_POINTERS = {
+    "CustomSPMDPartitioning": "custom_partitioning calls Python while XLA compiles; use shard_map",
+    "InspectSharding": "inspect_array_sharding calls Python while XLA compiles; "
+    "read lower().compile().output_shardings",
+    "xla_buffer_python_cpu_callback": "buffer_callback needs device pointers; use pure_callback",
+    "xla_buffer_python_gpu_callback": "buffer_callback needs device pointers; use pure_callback",
+}
+_DTYPES = {
+    "i1": "bool",
+    "bf16": "bfloat16",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+}
+
+
+@dataclass
+class CallbackSite:
+    """What one host callback returns. A TPU's is a chain of sends, then of recvs."""
+
+    results: list[TensorSpec] = field(default_factory=list)
+    sent: list[TensorSpec] = field(default_factory=list)
+    send_channels: list[int] = field(default_factory=list)
+    recv_channels: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Program:
+    module: Any
+    key: bytes = b""  # equal for programs that differ only in file names and line numbers
+    has_effects: bool = False
+    callbacks: list[CallbackSite | None] = field(default_factory=list)  # None: optimized away
+
+
+def read_program(code: bytes, format: int = Compile.FORMAT_MLIR) -> Program:
+    try:
+        program = Program(_parse(code, format))
+        digest = hashlib.sha256()
+        chains: dict[Any, CallbackSite] = {}
+
+        def visit(operation: Any) -> Any:
+            # Names of scopes show in profiles and in the compiled text, so they count.
+            location = operation.location
+            while _is_scope(location):
+                digest.update(location.name_str.encode() + b"\0")
+                location = location.child_loc
+            if operation.name == "stablehlo.custom_call":
+                _inspect_custom_call(operation, program)
+            elif operation.name in ("stablehlo.send", "stablehlo.recv"):
+                _inspect_host_transfer(operation, program, chains)
+            return ir.WalkResult.ADVANCE
+
+        _walk(program.module, visit)
+        digest.update(_without_locations(program.module))
+    except Exception as error:
+        raise translate(error) from None
+    program.key = digest.digest()
+    return program
+
+
+def _parse(code: bytes, format: int) -> Any:
+    context = mlir.make_ir_context()
+    try:
+        if format == Compile.FORMAT_HLO:
+            code = _jax.mlir.hlo_to_stablehlo(code)
+        if code.startswith(_BYTECODE):
+            return _jax.mlir.deserialize_portable_artifact(code, context=context)
+        return ir.Module.parse(code, context=context)
+    except Exception as error:
+        raise InvalidArgument(f"the program is not StableHLO that can be read: {error}") from None
+
+
+def _walk(module: Any, visit: Any) -> None:
+    """MLIR's walk turns an exception into plain text, so carry it around the walk."""
+    raised = []
+
+    def guarded(operation: Any) -> Any:
+        try:
+            return visit(operation)
+        except Exception as error:
+            raised.append(error)
+            return ir.WalkResult.INTERRUPT
+
+    module.operation.walk(guarded)
+    if raised:
+        raise raised[0]
+
+
+def _is_scope(location: Any) -> bool:
+    """A name over a file position is a stack frame's function, not a scope."""
+    return isinstance(location, ir.NameLoc) and not isinstance(
+        location.child_loc, ir.FileLineColLoc
+    )
+
+
+def _without_locations(module: Any) -> bytes:
+    with module.context:
+        copy = module.operation.clone()
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(copy.operation)
+    output = io.BytesIO()
+    copy.operation.write_bytecode(output)
+    return output.getvalue()
+
+
+def _inspect_custom_call(operation: Any, program: Program) -> None:
+    attributes = operation.attributes
+    target = attributes["call_target_name"].value
+    if target in _NEEDS_POINTERS:
+        raise Unimplemented(f"this cannot work on a remote device: {_NEEDS_POINTERS[target]}")
+    if "has_side_effect" in attributes and attributes["has_side_effect"].value:
+        program.has_effects = True
+    if _CALLBACK.fullmatch(target):
+        index = _callback_index(attributes)
+        site = CallbackSite([_spec(result.type) for result in operation.results])
+        program.callbacks += [None] * (index + 1 - len(program.callbacks))
+        # XLA copies whatever a callback returns into buffers of these sizes, unchecked.
+        if program.callbacks[index] not in (None, site):
+            raise InvalidArgument(f"host callback {index} is called with two kinds of result")
+        program.callbacks[index] = site
+
+
+def _inspect_host_transfer(
+    operation: Any, program: Program, chains: dict[Any, CallbackSite]
+) -> None:
+    """`chains` maps each token that a transfer made to the callback that it belongs to."""
+    attributes = operation.attributes
+    if "is_host_transfer" not in attributes or not attributes["is_host_transfer"].value:
+        return
+    program.has_effects = True
+    channel = stablehlo.ChannelHandle(attributes["channel_handle"]).handle
+    *operands, token = operation.operands
+    *results, next_token = operation.results
+    site = chains.get(token)
+    if operation.name == "stablehlo.send":
+        if site is None or site.recv_channels:
+            program.callbacks.append(site := CallbackSite())
+        site.sent += [_spec(operand.type) for operand in operands]
+        site.send_channels.append(channel)
+    elif site is not None:
+        site.results += [_spec(result.type) for result in results]
+        site.recv_channels.append(channel)
+    if site is None or len(operands) + len(results) != 1:
+        raise Unimplemented("a host transfer carries one array, and a recv must follow a send")
+    chains[next_token] = site
+
+
+def _callback_index(attributes: Any) -> int:
+    configs = [
+        attributes[name]
+        for name in ("mhlo.backend_config", "backend_config")
+        if name in attributes and str(attributes[name]) != '""'
+    ]
+    if len(configs) == 1 and isinstance(configs[0], ir.DictAttr) and "index" in configs[0]:
+        index = configs[0]["index"].value
+        if isinstance(index, int) and 0 <= index < MAX_CALLBACKS:
+            return index
+    raise InvalidArgument(f"a host callback needs one `index` attribute below {MAX_CALLBACKS}")
+
+
+def _spec(type: Any) -> TensorSpec:
+    if str(type) == "!stablehlo.token":
+        return TensorSpec((), dtypes.TOKEN)
+    if not isinstance(type, ir.RankedTensorType):
+        raise InvalidArgument(f"a host callback cannot return {type}")
+    element = str(type.element_type)
+    name = _DTYPES.get(element) or re.sub(
+        r"(ui|i|f)([0-9]+)(E.*)?",
+        lambda match: (
+            {"ui": "uint", "i": "int", "f": "float"}[match[1]]
+            + match[2]
+            + (f"_{match[3].lower()}" if match[3] else "")
+        ),
+        element,
+    )
+    return TensorSpec(type.shape, name)
