@@ -1,0 +1,5 @@
+"""`python -m outboard`."""
+
+from outboard.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""The `outboard` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from outboard.cli.run import run
+from outboard.cli.serve import serve
+from outboard.cli.status import status
+from outboard.cli.text import printable
+from outboard_proto import errors, versions
+
+app = typer.Typer(
+    help="Run unmodified JAX programs on a remote or shared accelerator.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, tokens among them
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
+app.command()(status)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"outboard {versions.OUTBOARD}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="outboard")
+    except errors.Error as error:
+        sys.exit(f"outboard: {printable(str(error))}")

@@ -1,0 +1,65 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import enum
+from typing import Annotated
+
+import typer
+
+from outboard.wire import endpoint
+from outboard_proto import discovery, errors
+from outboard_proto.addresses import Address
+
+
+class Platform(enum.StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+    CUDA = "cuda"
+    ROCM = "rocm"
+    TPU = "tpu"
+
+
+PlatformOption = Annotated[
+    Platform | None,
+    typer.Option(
+        envvar="OUTBOARD_PLATFORM",
+        case_sensitive=False,
+        help="The kind of device to own.",
+        show_default="the best there is",
+    ),
+]
+CpuDevicesOption = Annotated[
+    int | None,
+    typer.Option(
+        envvar="OUTBOARD_CPU_DEVICES",
+        min=1,
+        max=1024,
+        metavar="N",
+        help="Split the CPU into N devices, to try sharded programs.",
+        show_default=False,
+    ),
+]
+AddressOption = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        envvar=endpoint.ADDRESS_VARIABLE,
+        metavar="ADDRESS",
+        help="The server. Other users can read a command line, so keep tokens in the variable.",
+        show_default="your server on this machine",
+    ),
+]
+
+
+def chosen_server(address: str | None) -> Address:
+    if address and address.strip():
+        return endpoint.resolve(address)
+    servers = discovery.running_servers()
+    if not servers:
+        raise errors.NotFound("you have no server running on this machine; set OUTBOARD_ADDRESS")
+    if len(servers) > 1:
+        raise errors.InvalidArgument(
+            f"you have servers at {' and '.join(map(str, servers))}; choose one with --address"
+        )
+    return servers[0]

@@ -1,0 +1,102 @@
+"""`outboard run`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outboard.cli.options import CpuDevicesOption, PlatformOption
+from outboard.embedded import EmbeddedServer
+from outboard.wire.endpoint import ADDRESS_VARIABLE, configured_address
+from outboard_proto import errors
+
+_FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
+_FORWARDED = (*_FROM_TERMINAL, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run(
+    program: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...",
+            help="A Python script; or -m MODULE; or -- and any command.",
+            show_default=False,
+        ),
+    ],
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    platform: PlatformOption = None,
+    cpu_devices: CpuDevicesOption = None,
+) -> None:
+    """Run a program against OUTBOARD_ADDRESS or, without it, against a server of its own.
+
+    That server lives as long as the program; --platform and --cpu-devices are for it.
+    Signals reach the program, and its exit code is this command's.
+    """
+    command = _command(program, module)
+    if configured_address():
+        # Python ignores these, and a program would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execvp(command[0], command)
+    arguments = ["--platform", platform.value] if platform else []
+    arguments += ["--cpu-devices", str(cpu_devices)] if cpu_devices else []
+    server = EmbeddedServer(arguments)
+    try:
+        code = _supervise(command, {**os.environ, ADDRESS_VARIABLE: server.address})
+    finally:
+        server.stop()
+    if code < 0:  # die as the program did, so that a shell or a scheduler sees the signal
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    raise typer.Exit(code)
+
+
+def _command(program: list[str], module: bool) -> list[str]:
+    if module:
+        return [sys.executable, "-m", *program]
+    # The parser drops the "--" that says that this is no Python script.
+    if sys.argv[-len(program) - 1] == "--":
+        if shutil.which(program[0]) is None:
+            raise errors.NotFound(f"there is no command {program[0]!r}")
+        return program
+    if not Path(program[0]).exists():
+        raise errors.NotFound(
+            f"there is no script {program[0]!r}; to run a command, write: outboard run -- COMMAND"
+        )
+    return [sys.executable, *program]
+
+
+def _supervise(command: list[str], environment: dict[str, str]) -> int:
+    process: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        if process is None:
+            early.append(number)
+        # A terminal signals its whole foreground group, and the program must not hear it twice.
+        elif number not in _FROM_TERMINAL or not _is_in_foreground():
+            process.send_signal(number)
+
+    for number in _FORWARDED:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, forward)
+    process = subprocess.Popen(command, env=environment, close_fds=False)
+    for early_number in early:
+        process.send_signal(early_number)
+    return process.wait()
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with Path("/dev/tty").open("rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

@@ -1,0 +1,102 @@
+"""`outboard serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outboard.cli.options import CpuDevicesOption, PlatformOption
+from outboard.wire.endpoint import ADDRESS_VARIABLE
+from outboard_proto import addresses, discovery
+
+
+def serve(
+    listen: Annotated[
+        str,
+        typer.Option(
+            envvar="OUTBOARD_LISTEN",
+            metavar="HOST:PORT",
+            help="A loopback address, or unix:PATH. Port 0 picks a free one.",
+        ),
+    ] = "127.0.0.1:7410",
+    address_file: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="OUTBOARD_ADDRESS_FILE",
+            dir_okay=False,
+            help="Once ready, write the address and its token here, for you alone to read.",
+            show_default=False,
+        ),
+    ] = None,
+    platform: PlatformOption = None,
+    cpu_devices: CpuDevicesOption = None,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="OUTBOARD_STATE_DIR",
+            file_okay=False,
+            help="Where the server keeps its token.",
+            show_default="~/.local/state/outboard on Linux",
+        ),
+    ] = None,
+    lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
+
+    Point a JAX program at the server with OUTBOARD_ADDRESS.
+    Your own programs on this machine find its token by themselves.
+    """
+    listen_address = addresses.parse(listen)
+    os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
+    _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
+    from outboard_server.serve import Settings, running
+
+    with contextlib.ExitStack() as stack:
+        if state_dir is None and lifeline is not None:
+            state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outboard-")))
+        settings = Settings(
+            listen=listen_address,
+            state_dir=(state_dir or discovery.default_state_dir()).expanduser(),
+            address_file=address_file and address_file.expanduser(),
+            platform=platform and platform.value,
+            cpu_devices=cpu_devices,
+        )
+        stop_causes = [_stop_signals()]
+        address = stack.enter_context(running(settings))
+        if lifeline is not None:
+            stop_causes.append(socket.socket(fileno=lifeline))
+            with contextlib.suppress(BrokenPipeError):
+                stop_causes[-1].sendall(f"{address.with_secret()}\n".encode())
+        select.select(stop_causes, [], [])
+    # A thread may be inside XLA for as long as a program runs, and Python would wait for it.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def _log_to_stderr(level: int) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s outboard: %(message)s", "%H:%M:%S"))
+    log = logging.getLogger("outboard_server")
+    log.addHandler(handler)
+    log.setLevel(level)
+    log.propagate = False
+
+
+def _stop_signals() -> socket.socket:
+    """A socket that becomes readable on SIGINT or SIGTERM, whichever thread the signal reaches."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.detach())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    return reader

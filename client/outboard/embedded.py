@@ -1,0 +1,48 @@
+"""A private server, in a process of its own, that lives no longer than this one."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from outboard_proto import errors
+
+_STOP_SECONDS = 10
+
+
+class EmbeddedServer:
+    """The server writes its address to a socket, and exits when that socket closes."""
+
+    def __init__(self, serve_arguments: Sequence[str] = ()) -> None:
+        self._lifeline, theirs = socket.socketpair()
+        command = [sys.executable, "-P", "-m", "outboard", "serve", "--listen", "127.0.0.1:0"]
+        environment = dict(os.environ)
+        environment.pop("OUTBOARD_ADDRESS_FILE", None)
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, "--lifeline", str(theirs.fileno()), *serve_arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the program
+            )
+        try:
+            with self._lifeline.makefile() as lines:
+                self.address = lines.readline().strip()
+            if not self.address:
+                raise errors.Unavailable("the embedded server did not start; it says why above")
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self._lifeline.close()
+        self._process.terminate()
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

@@ -1,0 +1,14 @@
+"""The functions that JAX users call. Each imports JAX only when it is called."""
+
+from __future__ import annotations
+
+
+def use(address: str) -> None:
+    """Make the server at `address` JAX's default backend, as OUTBOARD_ADDRESS does.
+
+    It may be called at any time, and again to move to another server or to start anew after one
+    was lost. Arrays made earlier stay where they are. If it raises, JAX is left as it was.
+    """
+    from outboard.plugin import backend
+
+    backend.use(address)

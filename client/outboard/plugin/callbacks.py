@@ -1,0 +1,169 @@
+"""Runs a program's host callbacks in this process, when the server asks for them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from outboard.plugin import abi, channels
+from outboard.plugin.channels import Channel
+from outboard.plugin.receivers import Settle
+from outboard.wire.receivers import Receiver
+from outboard.wire.stream import CommandStream
+from outboard_proto import dtypes, errors, framing
+from outboard_proto.errors import Error
+from outboard_proto.framing import Array
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1.outboard_pb2 import Command, Reply
+from outboard_proto.v1.programs_pb2 import Callback, CallbackResult
+
+_WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
+
+
+class _Launch(Settle):
+    """One execution with effects. The host keeps its callbacks alive until its event is settled."""
+
+    holds_window = True
+
+    def __init__(self, owner: HostCallbacks, executable: int, event: int) -> None:
+        super().__init__(event)
+        self.owner, self.executable = owner, executable
+        self.table = 0
+        self.channels = channels.ChannelSet([])
+        self.users = 1  # its reply, and each callback that is running on its behalf
+        self.error: Error | None = None
+
+    def finish(self, reply: Reply) -> None:
+        self.owner.leave(self)
+
+    def fail(self, error: Error) -> None:
+        self.error = error
+        self.owner.leave(self)
+
+    def settle(self) -> None:
+        if self.error is None:
+            super().finish(Reply())
+        else:
+            super().fail(self.error)
+
+
+class _Request(Receiver):
+    def __init__(self, owner: HostCallbacks) -> None:
+        self._owner = owner
+
+    def finish(self, reply: Reply) -> None:
+        self._owner.start(reply, self.data)
+
+    def fail(self, error: Error) -> None:
+        pass
+
+
+class HostCallbacks:
+    """Each running callback has a thread, so that one may wait for another or use JAX itself."""
+
+    def __init__(self, stream: CommandStream) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+        self._launches: dict[int, deque[_Launch]] = {}
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._idle_threads = 0
+        stream.callback_receiver = lambda: _Request(self)
+
+    def launch(
+        self, executable: int, event: int, table: int, by_channel: list[Channel]
+    ) -> Receiver:
+        launch = _Launch(self, executable, event)
+        launch.table, launch.channels = table, channels.ChannelSet(by_channel)
+        with self._lock:
+            self._launches.setdefault(executable, deque()).append(launch)
+        return launch
+
+    def leave(self, launch: _Launch) -> None:
+        with self._lock:
+            launch.users -= 1
+            if launch.users:
+                return
+            launches = self._launches[launch.executable]
+            launches.remove(launch)
+            if not launches:
+                del self._launches[launch.executable]
+        launch.settle()
+
+    def keep_a_thread_ready(self) -> None:
+        """Ahead of need: JAX waits for callbacks at exit, when Python may start no thread."""
+        with self._lock, contextlib.suppress(RuntimeError):
+            if not self._idle_threads:
+                threading.Thread(target=self._work, name="outboard-callback", daemon=True).start()
+                self._idle_threads += 1
+
+    def start(self, request: Reply, data: memoryview) -> None:
+        with self._lock:
+            # All launches of one executable have the same callbacks.
+            launch = self._launches[request.callback.executable][0]
+            launch.users += 1
+        self._tasks.put(lambda: self._answer(launch, request, data))
+
+    def _work(self) -> None:
+        self._stream.window.exempt_thread()
+        while True:
+            task = self._tasks.get()
+            with self._lock:
+                self._idle_threads -= 1
+            self.keep_a_thread_ready()
+            task()
+            del task
+            with self._lock:
+                self._idle_threads += 1
+
+    def _answer(self, launch: _Launch, request: Reply, data: memoryview) -> None:
+        results: Sequence[Array] = ()
+        outcome = CallbackResult()
+        try:
+            results = _run(launch, request.callback, data)
+        except BaseException:
+            outcome.failure.CopyFrom(errors.to_wire(errors.Internal(traceback.format_exc())))
+        self.leave(launch)
+        with contextlib.suppress(Error):  # the launch reports a lost session
+            self._stream.send(Command(id=request.id, callback_result=outcome), results)
+
+
+def _run(launch: _Launch, callback: Callback, data: memoryview) -> list[Array]:
+    specs = list(map(TensorSpec.from_wire, callback.arguments))
+    expected = list(map(TensorSpec.from_wire, callback.results))
+    arrays = [np.require(array, requirements="A") for array in framing.unpack(specs, data)]
+    with _precision(any(spec.dtype in _WIDE for spec in specs + expected)):
+        if callback.send_channels:
+            return launch.channels.call(callback, arrays, expected)
+        for array in arrays:
+            array.flags.writeable = False
+        arguments = [None if array.dtype == dtypes.TOKEN else array for array in arrays]
+        returned = _from_table(launch.table, callback.index)(*arguments)
+    results = []
+    for value, spec in zip(returned, expected, strict=True):
+        if spec.dtype != dtypes.TOKEN:
+            results.append(array := np.asarray(value))
+            if (array.shape, array.dtype) != (spec.shape, spec.dtype):
+                raise TypeError(f"it must return {spec}, not {array.dtype}{list(array.shape)}")
+    return results
+
+
+def _from_table(address: int, index: int) -> Any:
+    table = abi.CallbackTable.from_address(address) if address else None
+    if table is None or index >= table.count:
+        raise LookupError(f"the program calls host callback {index}, which it was not given")
+    return (ctypes.py_object * table.count).from_address(table.callbacks)[index]
+
+
+def _precision(is_wide: bool) -> contextlib.AbstractContextManager[Any]:
+    """`jax.enable_x64` holds for one thread, and this is not the thread that launched."""
+    jax = sys.modules.get("jax")
+    return jax.enable_x64(True) if jax and is_wide else contextlib.nullcontext()

@@ -1,0 +1,106 @@
+# PJRT_Event. The host holds one reference, and so does the reply that will settle it.
+
+cdef struct EventArgs:
+    size_t struct_size
+    void* extension_start
+    Event* event
+
+cdef struct EventIsReadyArgs:
+    EventArgs base
+    c_bool is_ready
+
+cdef struct EventOnReadyArgs:
+    EventArgs base
+    EventCallback callback
+    void* user_arg
+
+cdef Event ready_event  # shared and never freed
+ready_event.ready = True
+cdef pthread_cond_t event_settled
+pthread_cond_init(&event_settled, NULL)
+
+
+cdef Event* new_event(int references) noexcept nogil:
+    cdef Event* event = <Event*>allocate(sizeof(Event))
+    event.references = references
+    return event
+
+
+cdef void drop_event(Event* event) noexcept nogil:
+    """Needs the lock."""
+    if event != NULL and event != &ready_event:
+        event.references -= 1
+        if event.references == 0:
+            free(event.error)
+            free(event)
+
+
+cdef Error* event_destroy(EventArgs* args) noexcept nogil:
+    if args.event != &ready_event:
+        lock()
+        drop_event(args.event)
+        unlock()
+    return NULL
+
+
+cdef Error* event_is_ready(EventIsReadyArgs* args) noexcept nogil:
+    lock()
+    args.is_ready = args.base.event.ready
+    unlock()
+    return NULL
+
+
+cdef Error* event_await(EventArgs* args) noexcept nogil:
+    lock()
+    cdef bint ready = args.event.ready
+    unlock()
+    if not ready:
+        with gil:  # in case the caller holds it: the thread that settles events needs it
+            with nogil:
+                lock()
+                while not args.event.ready:
+                    pthread_cond_wait(&event_settled, &mutex)
+                unlock()
+    return copy_error(args.event.error)
+
+
+cdef Error* event_on_ready(EventOnReadyArgs* args) noexcept nogil:
+    cdef Event* event = args.base.event
+    cdef Listener* listener = NULL
+    lock()
+    if not event.ready:
+        listener = <Listener*>allocate(sizeof(Listener))
+        listener[0] = Listener(args.callback, args.user_arg, event.listeners)
+        event.listeners = listener
+    unlock()
+    if listener == NULL:
+        args.callback(copy_error(event.error), args.user_arg)
+    return NULL
+
+
+def settle(size_t address, exception=None):
+    """Complete an event, run its listeners and give up the reply's reference."""
+    cdef Event* event = <Event*>address
+    cdef Error* error = error_from(exception)
+    cdef Listener* listener
+    cdef Listener* done
+    with nogil:
+        lock()
+        event.error = error
+        event.ready = True
+        listener = event.listeners
+        unlock()
+        pthread_cond_broadcast(&event_settled)
+        while listener != NULL:
+            listener.callback(copy_error(error), listener.argument)
+            done, listener = listener, listener.next
+            free(done)
+        lock()
+        drop_event(event)
+        unlock()
+
+
+def failed_event(exception):
+    cdef Event* event = new_event(1)
+    event.ready, event.error = True, error_from(exception)
+    return <size_t>event

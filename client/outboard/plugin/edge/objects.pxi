@@ -1,0 +1,77 @@
+# What PJRT's opaque pointers point to.
+
+cdef enum:
+    SLOTS = 160
+    INVALID_ARGUMENT = 3
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+cdef struct Error:
+    int code
+    size_t size
+    char message[1]
+
+ctypedef void (*EventCallback)(Error*, void*) noexcept nogil
+
+cdef struct Listener:
+    EventCallback callback
+    void* argument
+    Listener* next
+
+cdef struct Event:
+    int references
+    bint ready
+    Error* error
+    Listener* listeners
+
+# The records of one session, as a log of words. Never freed: buffers may outlive their client.
+cdef struct Log:
+    uint64_t* words
+    size_t length
+    size_t capacity
+    uint64_t next_id
+    uint64_t forks
+    bint urgent  # it holds more than releases
+    bint idle  # the sender waits with no timeout
+    int unpaced  # commands since Python last counted them against the window
+    int pace_every
+    Error* failure
+    pthread_cond_t changed
+    PyObject* owner
+
+cdef struct Layout:
+    const char* text
+    size_t size
+
+# The output fields of one getter's arguments, ready to copy.
+cdef struct Answer:
+    const char* data
+    size_t size
+
+# A client, device, memory or executable.
+cdef struct Object:
+    Answer answers[SLOTS]
+    Log* log
+    uint64_t id  # a memory's index, or an executable's id
+    Object* device  # of a memory
+    Object* memory  # a memory itself, or a device's default
+    size_t device_count
+    size_t parameter_count
+    size_t output_count  # on each device
+    Buffer** outputs  # patterns to copy, device by device
+    char* donates  # a flag for each parameter, or NULL
+    bint tracked  # the server reports when an execution has ended
+
+cdef struct Buffer:
+    uint64_t id
+    Object* memory
+    Layout* layout
+    Event* ready
+    size_t host_size
+    size_t device_size
+    size_t donated_at  # during Execute: one more than the position that donates it
+    int dtype
+    bint deleted
+    size_t rank
+    int64_t dims[1]

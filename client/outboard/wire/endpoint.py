@@ -1,0 +1,52 @@
+"""Which server to use and as whom, from arguments and the environment."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import getpass
+import os
+import socket
+import sys
+from pathlib import Path
+
+from outboard_proto import addresses, discovery
+from outboard_proto.addresses import Address
+from outboard_proto.errors import InvalidArgument
+
+ADDRESS_VARIABLE = "OUTBOARD_ADDRESS"
+_TRANSPORTS = ("auto", "grpc")
+
+
+def configured_address() -> str | None:
+    """OUTBOARD_ADDRESS, unless it is unset or blank."""
+    return os.environ.get(ADDRESS_VARIABLE, "").strip() or None
+
+
+def resolve(text: str) -> Address:
+    """Parse an address, and find the token that it lacks."""
+    address = addresses.parse(text)
+    transport = os.environ.get("OUTBOARD_TRANSPORT", "").strip().lower() or "auto"
+    if transport not in _TRANSPORTS:
+        raise InvalidArgument(
+            f"OUTBOARD_TRANSPORT is {transport!r}, but must be one of {_TRANSPORTS}"
+        )
+    if not address.is_local:
+        raise InvalidArgument(
+            f"refusing to send a token to {address} unencrypted; forward the port with "
+            f"`ssh -L {address.port}:127.0.0.1:{address.port} {address.host}` and use 127.0.0.1"
+        )
+    if address.token:
+        return address
+    if token := os.environ.get("OUTBOARD_TOKEN", "").strip():
+        return dataclasses.replace(address, token=addresses.parse_token(token))
+    return discovery.find(address) or address
+
+
+def session_name() -> str:
+    user = str(os.getuid())
+    with contextlib.suppress(KeyError, OSError):  # containers often run as a user with no name
+        user = getpass.getuser()
+    script = Path(sys.argv[0]).name if sys.argv and sys.argv[0] else "python"
+    name = os.environ.get("OUTBOARD_NAME") or f"{user}@{socket.gethostname()} {script}"
+    return name.encode(errors="replace").decode()

@@ -1,0 +1,258 @@
+"""One ordered stream of commands to a server, and the replies that come back."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from queue import Empty as NothingQueued
+from queue import SimpleQueue
+
+from outboard.wire import endpoint
+from outboard.wire.channel import CONNECT_SECONDS, Channel
+from outboard.wire.outbox import Item, Outbox, PythonOutbox
+from outboard.wire.receivers import Answer, Receiver
+from outboard.wire.window import Window
+from outboard_proto import errors, framing, versions
+from outboard_proto.errors import Error
+from outboard_proto.framing import Array
+from outboard_proto.v1.outboard_pb2 import Batch, Command, Empty, Hello, Replies, Reply, Welcome
+
+RELEASE_LINGER_SECONDS = 0.02
+_BATCH_COMMANDS = 256
+_BATCH_RELEASES = 1 << 16
+
+_open_streams: weakref.WeakSet[CommandStream] = weakref.WeakSet()
+
+
+class CommandStream:
+    """Any thread may send. gRPC's thread batches what is queued; ours reads the replies.
+
+    A caller's only step with an effect is adding to the outbox, so an interrupt can come at any
+    moment. Once `failure` is set, every waiting and later request fails with it.
+    """
+
+    def __init__(
+        self, address: str, outbox: Outbox | None = None, jaxlib_version: str = ""
+    ) -> None:
+        self.outbox: Outbox = outbox or PythonOutbox()
+        self.window = Window()
+        self.failure: Error | None = None
+        self.callback_receiver: Callable[[], Receiver] | None = None
+        self._receivers: dict[int, Receiver] = {}
+        self._receivers_lock = threading.Lock()
+        self._reading_ended = False
+        self._transfers = framing.Reassembly()
+        self._sent = 0
+        self._channel = Channel(endpoint.resolve(address))
+        self.address = self._channel.address
+        hello = Hello(
+            protocol_version=versions.PROTOCOL,
+            name=endpoint.session_name(),
+            outboard_version=versions.OUTBOARD,
+            jaxlib_version=jaxlib_version,
+        )
+        self._call = self._channel.open_session(self._frames(hello))
+        greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
+        self._reader = threading.Thread(
+            None, self._read, "outboard-replies", [greeting], daemon=True
+        )
+        self._reader.start()
+        self.welcome = self._await_welcome(greeting)
+        _open_streams.add(self)
+
+    def _await_welcome(self, greeting: SimpleQueue[Welcome | Error]) -> Welcome:
+        try:
+            outcome = greeting.get(timeout=CONNECT_SECONDS)
+        except NothingQueued:
+            outcome = self._channel.silence()
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(outcome, Error):
+            self.close()
+            raise outcome
+        return outcome
+
+    def new_ids(self, count: int = 1) -> int:
+        return self.outbox.new_ids(count)
+
+    def release(self, id: int) -> None:
+        if self.failure is None:
+            self.outbox.release(id)
+
+    def send(
+        self,
+        command: Command,
+        arrays: Sequence[Array] = (),
+        receiver: Receiver | None = None,
+        wait: bool = True,
+    ) -> None:
+        """Queue a command with a copy of the arrays' bytes. Blocks only while the window is full.
+
+        If this is interrupted among the chunks, the caller must release the command's id.
+        """
+        self.check()
+        if not arrays:
+            self.outbox.put((command, b"", receiver, self.window.ticket(1, 0, wait)))
+        else:
+            for part, data in framing.split(command, arrays):
+                ticket = self.window.ticket(1, len(data), wait)
+                self.check()
+                self.outbox.put((part, bytes(data), receiver if part is command else None, ticket))
+        self.check()
+
+    def request(self, command: Command, arrays: Sequence[Array] = ()) -> tuple[Reply, memoryview]:
+        """Send a command and wait for its reply and that reply's data."""
+        answer = Answer()
+        command.id = command.id or self.new_ids()
+        try:
+            self.send(command, arrays, answer)
+            return answer.wait(), answer.data
+        except BaseException:
+            self.release(command.id)
+            raise
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+
+    def close(self) -> None:
+        """End the session. The server frees all that it holds."""
+        if self.failure is None:
+            self.failure = errors.FailedPrecondition(f"the session with {self.address} is closed")
+            self._call.cancel()
+        if threading.current_thread() is not self._reader:
+            self._reader.join()
+
+    def disown(self) -> None:
+        """In a forked child, which has the stream's socket but none of its threads."""
+        self.failure = errors.FailedPrecondition(
+            "a forked process cannot use its parent's Outboard session; use the device only in "
+            "the parent, or start workers with multiprocessing's 'spawn' method"
+        )
+        self.outbox.close(self.failure)
+
+    def _frames(self, hello: Hello) -> Iterator[bytes]:
+        yield framing.encode(Batch(hello=hello))
+        take = self.outbox.take
+        while self.failure is None:
+            yield from self._batches(take(RELEASE_LINGER_SECONDS) or take(None))
+
+    def _batches(self, items: list[Item]) -> Iterator[bytes]:
+        self._expect_replies(items)
+        batch, pieces, size, last_ticket = Batch(sequence=self._sent), [], 0, 0
+        commands = batch.commands
+        released: list[int] = []
+        items.reverse()  # popping frees each chunk as soon as it is sent
+        while items:
+            item = items.pop()
+            if isinstance(item, list):
+                released += item[:_BATCH_RELEASES]
+                if len(item) > _BATCH_RELEASES:
+                    items.append(item[_BATCH_RELEASES:])
+                command, data, receiver, ticket = None, b"", None, 0
+            else:
+                command, data, receiver, ticket = item
+            if command is None and released and (not items or len(released) >= _BATCH_RELEASES):
+                command = Command(nothing=Empty())
+            if command is not None:
+                if released:
+                    command.release.extend(released)
+                    size += 8 * len(released)
+                    released = []
+                commands.append(command)
+                self._sent += 1
+            if data:
+                pieces.append(data)
+                size += len(data)
+            last_ticket = ticket or last_ticket
+            if command is not None and receiver is not None and receiver.holds_window:
+                self.window.hold(self._sent, command.execute.completion)
+            if not items or size >= framing.CHUNK_BYTES or len(commands) >= _BATCH_COMMANDS:
+                if last_ticket:
+                    self.window.sent(self._sent, last_ticket)
+                if commands:
+                    yield framing.encode(batch, pieces)
+                batch, pieces, size, last_ticket = Batch(sequence=self._sent), [], 0, 0
+                commands = batch.commands
+
+    def _expect_replies(self, items: list[Item]) -> None:
+        expected = {
+            item[0].execute.completion or item[0].id: item[2]
+            for item in items
+            if not isinstance(item, list) and item[0] is not None and item[2] is not None
+        }
+        if expected:
+            with self._receivers_lock:
+                self._receivers.update(expected)
+                is_late = self._reading_ended
+            if is_late:
+                self._fail_receivers()
+
+    def _read(self, greeting: SimpleQueue[Welcome | Error]) -> None:
+        connected = False
+        try:
+            for frame in self._call:
+                replies, data = framing.decode(Replies, frame)
+                if not connected:
+                    greeting.put(replies.welcome)
+                    connected = True
+                for reply, piece in framing.with_data(replies.replies, data):
+                    self._deliver(reply, piece)
+                self.window.acknowledge(replies.acknowledged)
+            failure: Error = errors.Unavailable(f"the server at {self.address} ended this session")
+        except Exception as error:
+            failure = self._channel.explain(error, connected)
+        self.failure = failure = self.failure or failure
+        greeting.put(failure)
+        self._call.cancel()
+        self.outbox.close(failure)
+        self.window.close()
+        self._transfers.clear()
+        self._expect_replies(self.outbox.take(0))
+        self._fail_receivers()
+        self._channel.close()
+
+    def _deliver(self, reply: Reply, data: memoryview) -> None:
+        id, kind = reply.id, reply.WhichOneof("kind")
+        if kind == "chunk":
+            self._transfers.add(id, data)
+            return
+        if kind == "callback" and self.callback_receiver is not None:
+            self._receivers[id] = self.callback_receiver()
+        if kind == "failure":
+            self._transfers.drop(id)
+            self._take_receiver(id).fail(errors.from_wire(reply.failure))
+        elif size := reply.data_size + reply.more_size:
+            room = self._receivers[id].room(reply, size)
+            self._transfers.begin(id, room, data, functools.partial(self._finish, reply))
+        else:
+            self._finish(reply)
+
+    def _finish(self, reply: Reply) -> None:
+        self._take_receiver(reply.id).finish(reply)
+
+    def _take_receiver(self, id: int) -> Receiver:
+        receiver = self._receivers.pop(id)
+        if receiver.holds_window:
+            self.window.let_go(id)
+        return receiver
+
+    def _fail_receivers(self) -> None:
+        assert self.failure is not None
+        with self._receivers_lock:
+            self._reading_ended = True
+            receivers, self._receivers = self._receivers, {}
+        for receiver in receivers.values():
+            receiver.fail(self.failure)
+
+
+def _disown_streams() -> None:
+    for stream in _open_streams:
+        stream.disown()
+
+
+os.register_at_fork(after_in_child=_disown_streams)
