@@ -1,0 +1,42 @@
+# Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
+PYTHON ?= python3
+SOURCES := pyproject.toml setup.py client/outboard/plugin/_edge.pyx \
+	$(wildcard client/outboard/plugin/edge/*.pxi)
+BIN := .venv/bin
+
+.PHONY: demo test lint stubs test-model test-slow test-tensorflow clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/outboard run examples/train_transformer.py
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: .venv/ready
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/stubs.py --check
+
+stubs: .venv/ready
+	$(BIN)/python scripts/stubs.py
+
+test-model test-slow: test-%: .venv/ready
+	$(BIN)/pytest -q -m $*
+
+test-tensorflow: test-%: .venv-%/ready
+	.venv-$*/bin/pytest -q -m $*
+
+.venv/ready: EXTRAS = [dev,examples]
+.venv-tensorflow/ready: EXTRAS = [test,tensorflow]
+
+%/ready: $(SOURCES)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Outboard needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
+
+clean:
+	rm -rf .venv .venv-* build dist client/outboard/plugin/*.so

@@ -1,0 +1,48 @@
+"""Servers that the whole run shares. Each must end with no session's memory left on it."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from servers import Server, eventually
+
+# This process's own JAX is the reference, and must leave a GPU to the servers.
+os.environ.pop("OUTBOARD_ADDRESS", None)
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def _checked(server):
+    with server:
+        yield server
+        assert server.process.poll() is None, server.log.read_text()
+        eventually(lambda: not server.status().sessions)
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A server on the platform under test."""
+    yield from _checked(Server(tmp_path_factory.mktemp("server")))
+
+
+@pytest.fixture(scope="session")
+def four_device_server(tmp_path_factory):
+    yield from _checked(Server(tmp_path_factory.mktemp("four"), "--cpu-devices", 4, platform="cpu"))
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """A server that the test may harm, or whose counters it reads."""
+    with Server(tmp_path) as server:
+        yield server

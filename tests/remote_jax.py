@@ -1,0 +1,52 @@
+"""Pointing this process's JAX at a server, and comparing with the local CPU."""
+
+import contextlib
+
+import jax
+import numpy as np
+from jax.extend.backend import clear_backends
+
+import outboard
+from outboard.plugin import backend
+
+
+@contextlib.contextmanager
+def using(server):
+    """Yields the plugin's stream. Afterwards JAX is local again."""
+    outboard.use(server.address)
+    stream = backend._server.client.stream
+    try:
+        yield stream
+    finally:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.effects_barrier()
+        jax._src.dispatch.runtime_tokens.clear()
+        stream.close()
+        jax.config.update("jax_platforms", "cpu")
+        clear_backends()
+
+
+def is_remote(array):
+    return all("outboard" in device.client.platform_version for device in array.devices())
+
+
+def assert_same_as_local(function, *arguments, tolerance=1e-4):
+    """Exact against a CPU server; within `tolerance` against any other."""
+    with jax.default_matmul_precision("highest"):
+        remote = function(*arguments)
+        with jax.default_device(jax.devices("cpu")[0]):
+            local = function(*arguments)
+    assert jax.tree.structure(remote) == jax.tree.structure(local)
+    for actual, expected in zip(jax.tree.leaves(remote), jax.tree.leaves(local), strict=True):
+        assert is_remote(actual)
+        assert not is_remote(expected)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if jax.default_backend() == "cpu":
+            assert np.asarray(actual).tobytes() == np.asarray(expected).tobytes()
+        else:
+            np.testing.assert_allclose(
+                np.asarray(actual).astype(complex),
+                np.asarray(expected).astype(complex),
+                rtol=tolerance,
+                atol=tolerance,
+            )

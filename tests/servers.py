@@ -1,0 +1,121 @@
+"""Real servers and clients, each in a process of its own.
+
+OUTBOARD_TEST_PLATFORM=gpu runs the tests against a GPU server.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from outboard.wire.channel import Channel
+from outboard_proto import addresses
+from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
+
+PLATFORM = os.environ.get("OUTBOARD_TEST_PLATFORM", "cpu")
+OUTBOARD = [sys.executable, "-m", "outboard"]
+REPOSITORY = Path(__file__).parents[1]
+
+
+def environment(**overrides):
+    """This process's environment, without the developer's own Outboard and JAX settings."""
+    ours = ("OUTBOARD_", "JAX_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    return kept | {name: str(value) for name, value in overrides.items()}
+
+
+def eventually(check, seconds=30):
+    """Poll for something that another process does in its own time."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, folder, *arguments, platform=PLATFORM, listen="127.0.0.1:0", env=None):
+        self.folder = Path(folder)
+        self.address_file = self.folder / "address"
+        self.address_file.unlink(missing_ok=True)
+        self.log = self.folder / "server.log"
+        self.home = {"XDG_STATE_HOME": self.folder / "state"}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [
+                    *(*OUTBOARD, "serve", "--listen", listen, "--platform", platform),
+                    *("--address-file", self.address_file, *map(str, arguments)),
+                ],
+                env=environment(**self.home, **(env or {})),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            eventually(lambda: self.address_file.exists() or self.process.poll() is not None, 120)
+            assert self.address_file.exists(), self.log.read_text()
+        except BaseException:
+            self.stop()
+            raise
+        self.address = self.address_file.read_text().strip()
+        self.parsed = addresses.parse(self.address)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(15)
+        finally:
+            self.process.kill()
+            self.process.wait()
+
+    def status(self):
+        with contextlib.closing(Channel(self.parsed)) as channel:
+            return channel.call("Status", StatusRequest(), ServerStatus)
+
+    def session(self, id):
+        return next((session for session in self.status().sessions if session.id == id), None)
+
+    def run(self, code, **variables):
+        """Run a client program to its end, and return what it printed."""
+        result = run_python(code, OUTBOARD_ADDRESS=self.address, **variables)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    @contextlib.contextmanager
+    def start(self, code, **variables):
+        """Run a client program beside the test, with pipes to talk through."""
+        with subprocess.Popen(
+            [sys.executable, "-u", "-c", textwrap.dedent(code)],
+            env=environment(**{"OUTBOARD_ADDRESS": self.address} | variables),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
+def run_command(*command, timeout=150, **variables):
+    return subprocess.run(
+        list(map(str, command)),
+        env=environment(**variables),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def run_python(code, **variables):
+    return run_command(sys.executable, "-c", textwrap.dedent(code), **variables)
