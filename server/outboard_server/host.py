@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
+from pathlib import Path
 
 from outboard_proto import framing, versions
 from outboard_proto.errors import FailedPrecondition, ResourceExhausted
 from outboard_proto.v1.outboard_pb2 import Hello, Replies, Welcome
 from outboard_proto.v1.status_pb2 import ServerStatus
 from outboard_server.compiler import Compiler
+from outboard_server.eager import SharedOps
 from outboard_server.session import Link, Session
 from outboard_server.xla.backend import Backend
 
@@ -20,9 +22,10 @@ MAX_SESSIONS = 512
 
 
 class Host:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, data_dir: Path | None) -> None:
         self.backend = backend
         self.compiler = Compiler(backend)
+        self.ops = SharedOps(self, data_dir)
         self._lock = threading.Lock()
         self._sessions: dict[str, Session] = {}
         self._ids = itertools.count(1)
@@ -68,7 +71,7 @@ class Host:
             jaxlib_version=self.backend.jaxlib_version,
             platform=self.backend.platform,
             devices=self.backend.description.devices,
-            bytes_in_use=sum(session.bytes_in_use for session in sessions),
+            bytes_in_use=self.ops.device_bytes() + sum(each.bytes_in_use for each in sessions),
             compilations=self.compiler.compilations,
             executions=executions,
             sessions=sessions,

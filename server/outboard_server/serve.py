@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+from grpc_reflection.v1alpha import reflection
 
 from outboard_proto import discovery, rpc
 from outboard_proto.addresses import Address
@@ -43,6 +44,7 @@ class Settings:
     listen: Address
     state_dir: Path
     address_file: Path | None = None
+    data_dir: Path | None = None
     platform: str | None = None
     cpu_devices: int | None = None
 
@@ -64,8 +66,9 @@ def running(settings: Settings) -> Iterator[Address]:
         maximum_concurrent_rpcs=_WORKERS,
     )
     address = dataclasses.replace(_bind(server, settings.listen), token=token)
-    host = Host(open_backend(settings.platform, settings.cpu_devices))
+    host = Host(open_backend(settings.platform, settings.cpu_devices), settings.data_dir)
     server.add_generic_rpc_handlers([service.handlers(host)])
+    reflection.enable_server_reflection([rpc.SERVICE, reflection.SERVICE_NAME], server)
     devices = host.backend.description.devices
     # What the imports made is never garbage, and looking through it pauses every session.
     gc.freeze()

@@ -16,6 +16,7 @@ from outboard_server.commands.devices import DeviceCommands
 from outboard_server.commands.downloads import DownloadCommands
 from outboard_server.commands.programs import ProgramCommands
 from outboard_server.commands.uploads import UploadCommands
+from outboard_server.eager import OpCommands
 from outboard_server.replies import ReplyStream
 from outboard_server.store import TensorStore
 
@@ -65,11 +66,13 @@ class Session:
         self.uploads = UploadCommands(self)
         self.downloads = DownloadCommands(self)
         self.programs = ProgramCommands(self)
+        self.ops = OpCommands(self)
         self._handlers: dict[str | None, Handler] = {
             "nothing": lambda command, data: None,
             **self.uploads.handlers,
             **self.downloads.handlers,
             **self.programs.handlers,
+            **self.ops.handlers,
             **DeviceCommands(self).handlers,
         }
 
@@ -105,6 +108,7 @@ class Session:
     def _release(self, ids: list[int]) -> None:
         self.uploads.release(ids)
         self.programs.release(ids)
+        self.ops.release(ids)
         self.store.release(ids)
 
     def fault(self, fault: Exception) -> None:
@@ -124,6 +128,7 @@ class Session:
         with self.lock:
             self.uploads.clear()
             self.programs.clear()
+            self.ops.clear()
             self.store.clear()
 
     def status(self) -> SessionStatus:

@@ -17,7 +17,8 @@ from outboard_proto.v1.tensor_pb2 import Failure
 from servers import eventually
 
 ADD = """
-func.func @main(%a: tensor<2xf32> {tf.aliasing_output = 0 : i32}, %b: tensor<2xf32>) -> tensor<2xf32> {
+func.func @main(%a: tensor<2xf32> {tf.aliasing_output = 0 : i32}, %b: tensor<2xf32>)
+    -> tensor<2xf32> {
   %sum = stablehlo.add %a, %b : tensor<2xf32>
   return %sum : tensor<2xf32>
 }

@@ -49,6 +49,17 @@ def serve(
             show_default="~/.local/state/outboard on Linux",
         ),
     ] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="OUTBOARD_DATA_DIR",
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+            help="A folder of checkpoints that clients may read. No path leads out of it.",
+            show_default=False,
+        ),
+    ] = None,
     lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
@@ -68,6 +79,7 @@ def serve(
             listen=listen_address,
             state_dir=(state_dir or discovery.default_state_dir()).expanduser(),
             address_file=address_file and address_file.expanduser(),
+            data_dir=data_dir,
             platform=platform and platform.value,
             cpu_devices=cpu_devices,
         )

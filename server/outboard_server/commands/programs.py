@@ -138,6 +138,10 @@ class ProgramCommands:
                 store.release(donated_ids)
             store.adopt(output_ids, executable.output_types, outputs)
 
+    def launch(self, executable: Executable, inputs: Sequence[Tensor]) -> list[Buffer]:
+        """Dispatch a program that has no effects on ready inputs, and consume none of them."""
+        return executable.run(self._arguments(executable, inputs, (), executable.donated))
+
     def _arguments(
         self,
         executable: Executable,
