@@ -46,7 +46,9 @@ those of TensorFlow's `tf.raw_ops`, apart from [the differences](#differences-fr
 DIFFERENCES = {
     "Static operands": "They may be attributes. Some have defaults: every axis for reductions, "
     "reversal for `perm`, a scalar for a random op's `shape`, and axis 0 for GatherV2, ArgMax, "
-    "ArgMin, Cumsum and Cumprod. A scalar may stand for a list of one integer, but not the reverse.",
+    "ArgMin, Cumsum and Cumprod.",
+    "Ranks": "A scalar may stand for a static list of one integer, but a vector never stands for a "
+    "scalar. A scatter's indices have rank 2 or more.",
     "Inferred attributes": "`T`, `Tidx`, `N`, `SrcT` and the like do not exist. `Tout` and Const's "
     "`dtype` are optional.",
     "Missing attributes": "There is no `grad_a`, `grad_b`, `grad_x`, `grad_y` or "
@@ -59,18 +61,19 @@ DIFFERENCES = {
     "leave out some that it has, such as complex Asin, integer Conv2D and int16 indices.",
     "Bad values": "An index or label out of range and an integer division by zero are errors on "
     "every device. TensorFlow checks them only on the CPU.",
-    "Empty tensors": "Shape rules make no exception for them, and valid indices into a tensor of "
-    "empty slices are accepted. TensorFlow's kernels vary.",
+    "Empty tensors": "Shape rules and index checks make no exception for them, and valid indices "
+    "of empty slices are accepted. TensorFlow's kernels vary.",
     "Windows": "Strides, dilations and pooling windows have exactly four entries, and those for "
-    "the batch and the channels are 1.",
+    "the batch and the channels are 1. `explicit_paddings` has exactly eight.",
     "Einsum labels": "Each label of the result occurs in it once, and in some input.",
     "Precision": "Sums and means of float16 and bfloat16 accumulate in float32. Float32 products "
     "and convolutions use full precision, never TensorFloat-32.",
     "Casts": "A float outside an integer dtype's range has no defined result.",
-    "Random bits": "The numbers differ from TensorFlow's. Ops with the same seeds share one sequence.",
-    "More gradients": "Gradients are derived from each op's lowering, so PadV2's `constant_values`, "
-    "OneHot's values and LinSpace's bounds have them too, and that of SquaredDifference is exact "
-    "for complex numbers.",
+    "Random bits": "The numbers differ from TensorFlow's. Ops with the same seeds share one "
+    "sequence.",
+    "More gradients": "Gradients are derived from each op's lowering, so PadV2's "
+    "`constant_values`, OneHot's values and LinSpace's bounds have them too, and that of "
+    "SquaredDifference is exact for complex numbers.",
 }
 
 LIMITS = {

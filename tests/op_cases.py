@@ -367,6 +367,7 @@ def strided(index):
 def _layout():
     case("Reshape", [CUBE], CUBE.reshape(4, 6), shape=[4, -1])
     case("Reshape", [EMPTY], EMPTY.reshape(3, 0), shape=[3, -1])
+    case("Reshape", [f32([])], normal(0, 3, 0), shape=[0, 3, -1])
     case("ExpandDims", [X], X[..., None], axis=-1)
     case("Squeeze", [X[None, :, None]], X)
     case("Squeeze", [X[None, :, None]], X[None], axis=[-2])
@@ -442,6 +443,7 @@ def _indexing():
     refused("GatherNd", [ROW, picks], "2 coordinates are too many")
     refused("ScatterNd", [i32([[4]]), f32([1])], "= 4 is not in", shape=[4])
     refused("TensorScatterAdd", [CUBE, places, X], r"updates must have shape \[3,4\]")
+    refused("TensorScatterAdd", [X, i32([1]), ROW], "indices must have rank 2 or more")
     refused("TensorScatterUpdate", [ROW, i32([[-1]]), f32([1])], "= -1 is not in")
     refused("UnsortedSegmentSum", [ROW, i32([0, 1, 2])], "= 2 is not in", num_segments=2)
     refused("OneHot", [picks, f32(1), f32(0)], "depth must not be negative", depth=-1)

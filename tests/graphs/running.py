@@ -19,6 +19,10 @@ def lower(graph, *arrays, platform="cpu"):
     return graphs.lower(graph, [spec_of(x) for x in arrays], values, platform)
 
 
+def text(program):
+    return program.exported.mlir_module()
+
+
 @functools.cache
 def _compile(module, overrides):
     options = jax.extend.backend.get_compile_options(1, 1, env_options_overrides=dict(overrides))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphs.running import Trace, lower, run, trace
+from graphs.running import Trace, lower, run, text, trace
 from op_cases import CUBE, X, i32, strided
 from outboard_proto.errors import InvalidArgument, ResourceExhausted
 from outboard_proto.shapes import TensorSpec
@@ -143,4 +143,4 @@ def test_a_long_chain_needs_no_recursion():
             x = t.Neg(x)
         return x
 
-    assert lower(trace(chain, SCALAR), np.float32(1)).module.count("stablehlo.negate") == 1501
+    assert text(lower(trace(chain, SCALAR), np.float32(1))).count("stablehlo.negate") == 1501

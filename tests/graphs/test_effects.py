@@ -35,7 +35,7 @@ def test_a_seed_fixes_one_sequence_for_ops_and_functions(inline):
 
 def test_seeds_share_a_program_but_not_their_numbers():
     first, second, unseeded = (trace(lambda t, seed=seed: uniform(t, seed)) for seed in (1, 2, 0))
-    assert lower(first).module == lower(second).module
+    assert len({lower(graph).module for graph in (first, second)}) == 1
     results = [draw(g, graphs.RandomStreams())[0] for g in (first, second, unseeded, unseeded)]
     assert len(set(map(tuple, results))) == 4
 

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from graphs.running import compile_program, execute, graph_of, lower, run, trace
+from graphs.running import compile_program, execute, graph_of, lower, run, text, trace
 from op_cases import CASES, CUBE, ODD, ROW, X, assert_matches
 from outboard_proto.errors import InvalidArgument
 from outboard_proto.shapes import TensorSpec
@@ -43,7 +43,7 @@ def test_function_optimization():
     inner = trace(lambda t, x: t.Exp(x), ANY)
     on, off = on_and_off("function_optimization", lambda t, x: t.add_call(inner, [x]), X)
     assert (names(on), names(off)) == (["Exp"], ["call"])
-    assert ("call @function" in on.module, "call @function" in off.module) == (False, True)
+    assert ("call @function" in text(on), "call @function" in text(off)) == (False, True)
     assert str(off.optimized).splitlines() == [
         "function f0(%0: float32[2,3]):",
         "  %1: float32[2,3] = Call{f1}(%0)",

@@ -32,15 +32,19 @@ DIFFERENCES = {
     "Empty tensors": lambda case, ours, theirs: (
         (case.op == "Unpack" and case.attributes["num"] == 0)
         or (_is_empty(ours) and "empty" in str(theirs))
-        or (_is_empty(theirs) and not case.inputs[0].size and case.op in SKIP_CHECKS_WHEN_EMPTY)
+        or (_is_empty(theirs) and case.op == "GatherV2" and "is not in" in str(ours))
+        or (_is_empty(ours) and case.op == "DepthwiseConv2dNative")
     ),
-    "Windows": lambda case, ours, theirs: re.search("needs 4 entries|must be 1 for", str(ours)),
+    "Windows": lambda case, ours, theirs: re.search("needs (4|8)|must be 1 for", str(ours)),
+    "Ranks": lambda case, ours, theirs: (
+        ("Scatter" in case.op and "indices must have rank 2" in str(ours))
+        or (case.op == "Fill" and case.inputs[0].shape == (1,))
+    ),
     "Einsum labels": lambda case, ours, theirs: "the result's label" in str(ours),
     "Precision": lambda case, ours, theirs: (
         case.op == "Mean" and case.inputs[0].dtype == np.float16 and np.isinf(theirs).any()
     ),
 }
-SKIP_CHECKS_WHEN_EMPTY = {"DepthwiseConv2dNative"}
 MORE_GRADIENTS = {"PadV2": {1}, "OneHot": {1, 2}, "LinSpace": {0, 1}}
 
 
@@ -177,6 +181,7 @@ KINKS = [
         ("LeakyRelu",),
         ("Maximum", 0),
         ("Minimum", 0),
+        ("Xlogy", 2),
     ]
 ]
 

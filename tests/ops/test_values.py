@@ -1,9 +1,11 @@
 """Every op's values and refusals, from the shared table."""
 
+import re
+
 import numpy as np
 import pytest
 
-from graphs.running import graph_of, lower, run_case, spec_of
+from graphs.running import graph_of, lower, run_case, spec_of, text
 from op_cases import CASES, REFUSALS, assert_matches, case_of
 from outboard_proto.errors import InvalidArgument
 from outboard_server import ops
@@ -50,8 +52,8 @@ def test_the_host_computes_the_same_values():
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_every_op_lowers_for_accelerators_without_calling_the_host(platform):
     for case in {case.op: case for case in CASES}.values():
-        module = lower(graph_of(case), *case.inputs, platform=platform).module
-        assert "callback" not in module
+        module = text(lower(graph_of(case), *case.inputs, platform=platform))
+        assert not re.search(r"custom_call @\w*callback", module)
         if case.op in ("MatMul", "BatchMatMulV2", "Einsum", "Conv2D") and len(case.inputs) == 2:
             assert "HIGHEST" in module
 

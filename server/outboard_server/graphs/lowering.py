@@ -1,4 +1,4 @@
-"""Turns a graph and a concrete signature into StableHLO. It needs no backend and runs nothing."""
+"""Turns a graph and a concrete signature into StableHLO. It runs nothing, on any device."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +35,7 @@ class Program:
     there are `draws`. It returns the graph's outputs, and then the flags if it has a `flags_spec`.
     """
 
-    module: str
-    """StableHLO text."""
+    exported: jax.export.Exported
     compiler_options: Mapping[str, str]
     output_specs: tuple[TensorSpec, ...]
     draws: tuple[Seed, ...]
@@ -43,6 +43,11 @@ class Program:
     reports: tuple[checks.Report, ...]
     optimized: Graph
     """The graph that the module was made from; `str` lists it."""
+
+    @property
+    def module(self) -> bytes:
+        """StableHLO, as a portable artifact."""
+        return self.exported.mlir_module_serialized
 
     @property
     def flags_spec(self) -> TensorSpec | None:
@@ -78,10 +83,12 @@ def lower(
     state = [TensorSpec([len(graph.draws), 2], np.uint32)] if graph.draws else []
     avals = [jax.ShapeDtypeStruct(spec.known_shape, spec.dtype) for spec in (*specs, *state)]
     with jax.enable_x64(True):
-        traced = jax.jit(program, keep_unused=True).trace(*avals)
-        module = traced.lower(lowering_platforms=(platform,)).as_text()
+        # Unlike an export, a plain lowering may turn large constants into extra arguments.
+        exported = jax.export.export(jax.jit(program, keep_unused=True), platforms=[platform])(
+            *avals
+        )
     return Program(
-        module=module,
+        exported=exported,
         compiler_options=graph.options.for_xla(),
         output_specs=optimized.output_specs,
         draws=graph.draws,

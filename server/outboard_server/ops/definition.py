@@ -41,6 +41,7 @@ INTEGER = SIGNED + named_dtypes("uint8 uint16 uint32 uint64")
 INDEX = named_dtypes("int32 int64")
 FLOAT = named_dtypes("float16 bfloat16 float32 float64")
 COMPLEX = named_dtypes("complex64 complex128")
+COMPLEX_PARTS = named_dtypes("float32 float64")
 INEXACT = FLOAT + COMPLEX
 REAL = INTEGER + FLOAT
 NUMBER = REAL + COMPLEX

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -15,6 +16,7 @@ from outboard_server.ops.attributes import OPTIONAL, Attribute, Kind
 from outboard_server.ops.definition import (
     BOOL,
     COMPLEX,
+    COMPLEX_PARTS,
     FLOAT,
     INDEX,
     INEXACT,
@@ -31,13 +33,10 @@ from outboard_server.ops.definition import (
     Lowering,
     Operands,
     Trait,
-    named_dtypes,
     tensors,
 )
 
 family = Family("Elementwise, several inputs")
-
-_PARTS = named_dtypes("float32 float64")
 
 
 def _binary(
@@ -133,11 +132,22 @@ _binary("LeftShift", "x << y, y clipped to x's width.", INTEGER, _shifting("left
 _binary("RightShift", "x >> y, y clipped to x's width.", INTEGER, _shifting("right_shift"), _DEVICE)
 
 
+@jax.custom_jvp
+def _x_log_y(x: Array, y: Array) -> Array:
+    return x * jnp.log(jnp.where(x == 0, 1, y))
+
+
+# JAX's own xlogy has a gradient of NaN at (0, 0).
+_x_log_y.defjvps(
+    lambda dx, _, x, y: dx * jnp.log(y), lambda dy, _, x, y: dy * (x / jnp.where(x == 0, 1, y))
+)
+
+
 @family.define(
     "Xlogy", "x * log(y), or 0 where x is 0.", "x y", rules.broadcasts, dtypes=FLOAT, outputs="z"
 )
 def _xlogy(op: Lowering, x: Array, y: Array) -> Array:
-    return x * jnp.log(jnp.where(x == 0, 1, y))
+    return _x_log_y(*jnp.broadcast_arrays(x, y))
 
 
 @family.define(
@@ -174,7 +184,7 @@ _comparison("GreaterEqual", "x >= y.", REAL, "greater_equal")
 
 
 def _complex_rule(op: Operands, real: TensorSpec, imag: TensorSpec) -> TensorSpec:
-    dtype = COMPLEX[_PARTS.index(real.dtype)]
+    dtype = COMPLEX[COMPLEX_PARTS.index(real.dtype)]
     rules.require(op.Tout is OPTIONAL or op.Tout == dtype, f"Tout must be {dtype}")
     return TensorSpec(rules.broadcast(real.shape, imag.shape), dtype)
 
@@ -185,7 +195,7 @@ def _complex_rule(op: Operands, real: TensorSpec, imag: TensorSpec) -> TensorSpe
     "real imag",
     _complex_rule,
     Attribute("Tout", Kind.DTYPE, OPTIONAL, COMPLEX),
-    dtypes=_PARTS,
+    dtypes=COMPLEX_PARTS,
     outputs="out",
 )
 def _complex(op: Lowering, real: Array, imag: Array) -> Array:

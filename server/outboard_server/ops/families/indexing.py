@@ -112,6 +112,8 @@ def _gather_nd(op: Lowering, params: Array, indices: Array) -> Array:
 
 def _scattered(shape: PartialShape, indices: TensorSpec, updates: TensorSpec) -> PartialShape:
     rules.at_least("the result", shape, 1)
+    # TensorFlow reads a vector sometimes as one place and sometimes as many.
+    rules.at_least("indices", indices.shape, 2)
     wanted = _addressed(shape, indices)
     fits = shapes.compatible(wanted, updates.shape)
     rules.require(fits, f"updates must have shape {shapes.describe(wanted)}")

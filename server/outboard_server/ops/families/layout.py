@@ -52,7 +52,8 @@ def _reshape_rule(op: Operands, x: TensorSpec) -> PartialShape:
         if size is None:
             return result
     known = rules.product(filter(None, others)) or 1
-    rules.require(size % known == 0, f"{size} elements are not a multiple of {known}")
+    divides = size % known == 0 or 0 in others
+    rules.require(divides, f"{size} elements are not a multiple of {known}")
     return tuple(size // known if length == -1 else length for length in wanted)
 
 

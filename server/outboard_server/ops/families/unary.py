@@ -13,6 +13,7 @@ from outboard_server.ops.attributes import OPTIONAL, Attribute, Kind
 from outboard_server.ops.definition import (
     BOOL,
     COMPLEX,
+    COMPLEX_PARTS,
     FLOAT,
     INEXACT,
     INTEGER,
@@ -31,7 +32,6 @@ from outboard_server.ops.definition import (
 
 family = Family("Elementwise, one input")
 
-_PARTS = named_dtypes("float32 float64")
 _CASTABLE = STANDARD + named_dtypes("float8_e4m3fn float8_e5m2")
 _STEPS = Trait.NO_GRADIENT
 
@@ -111,14 +111,14 @@ _predicate("IsFinite", "Whether x is neither NaN nor infinite.", jnp.isfinite)
 
 
 def _part_rule(op: Operands, x: TensorSpec) -> TensorSpec:
-    part = _PARTS[COMPLEX.index(x.dtype)]
+    part = COMPLEX_PARTS[COMPLEX.index(x.dtype)]
     rules.require(op.Tout is OPTIONAL or op.Tout == part, f"Tout must be {part}")
     return TensorSpec(x.shape, part)
 
 
 def _part(name: str, summary: str, names: str, function: Callable[[Array], Array]) -> None:
     source, result = names.split()
-    out = Attribute("Tout", Kind.DTYPE, OPTIONAL, _PARTS)
+    out = Attribute("Tout", Kind.DTYPE, OPTIONAL, COMPLEX_PARTS)
     family.define(name, summary, source, _part_rule, out, dtypes=COMPLEX, outputs=result)(
         lambda op, x: function(x)
     )
