@@ -6,7 +6,6 @@ here, because protobuf would copy it twice more on each side.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -28,7 +27,8 @@ Array: TypeAlias = NDArray[Any]
 Frame = TypeVar("Frame", Batch, Replies)
 Item = TypeVar("Item", Command, Reply)
 
-_DATA_TAG = 0x0A  # field 1, length-delimited
+_DATA_TAG = b"\x0a"  # field 1, length-delimited
+_SMALL_BYTES = 1 << 14
 _NO_DATA = memoryview(b"")
 
 
@@ -55,12 +55,12 @@ def encode(message: Batch | Replies, data: Sequence[Data] = ()) -> bytes:
     rest = message.SerializeToString()
     if not data:
         return rest
-    return b"".join([bytes([_DATA_TAG]), write_varint(sum(map(len, data))), *data, rest])
+    return b"".join([_DATA_TAG, write_varint(sum(map(len, data))), *data, rest])
 
 
 def decode(kind: type[Frame], frame: bytes) -> tuple[Frame, memoryview]:
     data, rest = _NO_DATA, frame
-    if frame and frame[0] == _DATA_TAG:
+    if frame[:1] == _DATA_TAG:
         size, start = read_varint(frame, 1)
         if start + size > len(frame):
             raise InvalidArgument("a message is shorter than the data that it announces")
@@ -95,8 +95,15 @@ def chunks(array: Array) -> Iterator[memoryview]:
             yield from chunks(row)
 
 
-def split(head: Item, arrays: Sequence[Array]) -> Iterator[tuple[Item, memoryview]]:
+def split(head: Item, arrays: Sequence[Array]) -> Iterable[tuple[Item, Data]]:
     """Spread the arrays' bytes over a command or reply and as many chunks as they need."""
+    if len(arrays) == 1 and (size := arrays[0].nbytes) <= _SMALL_BYTES:
+        head.data_size = size
+        return ((head, arrays[0].tobytes()),)
+    return _split_lazily(head, arrays)
+
+
+def _split_lazily(head: Item, arrays: Sequence[Array]) -> Iterator[tuple[Item, Data]]:
     pieces = (piece for array in arrays for piece in chunks(array))
     first = next(pieces, _NO_DATA)
     head.data_size = len(first)
@@ -124,7 +131,7 @@ def unpack(specs: Sequence[TensorSpec], data: Data) -> list[Array]:
     arrays, offset = [], 0
     for spec in specs:
         arrays.append(np.ndarray(spec.known_shape, spec.dtype, data, offset))
-        offset += math.prod(spec.known_shape) * spec.dtype.itemsize
+        offset += spec.nbytes
     return arrays
 
 

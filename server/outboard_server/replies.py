@@ -71,7 +71,7 @@ class ReplyStream:
         while self._queue and size < framing.CHUNK_BYTES:
             reply, piece = self._queue.popleft()
             frame.replies.append(reply)
-            size += len(piece) + reply.ByteSize()
+            size += len(piece) + (reply.ByteSize() if self._queue else 0)
             if piece:
                 data.append(piece)
         if not self._closed:

@@ -28,7 +28,6 @@ _log = logging.getLogger(__name__)
 # Each open stream holds a worker. The spare ones answer `status`, and refuse further sessions.
 _WORKERS = MAX_SESSIONS + 64
 _OPTIONS = [
-    *rpc.OPTIONS,
     ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
     ("grpc.http2.min_ping_interval_without_data_ms", rpc.CLIENT_PING_MS // 2),
     ("grpc.http2.max_ping_strikes", 0),
@@ -62,7 +61,7 @@ def running(settings: Settings) -> Iterator[Address]:
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS, "outboard-session"),
         interceptors=[service.TokenCheck(token)],
-        options=_OPTIONS,
+        options=rpc.options(settings.listen) + _OPTIONS,
         maximum_concurrent_rpcs=_WORKERS,
     )
     address = dataclasses.replace(_bind(server, settings.listen), token=token)

@@ -79,7 +79,7 @@ class Session:
     def receive(self, frame: bytes) -> None:
         batch, data = framing.decode(Batch, frame)
         replies = self.replies
-        if batch.sequence != replies.acknowledged:
+        if batch.sequence != replies.acknowledged and batch.HasField("sequence"):
             raise InvalidArgument(
                 f"a batch has sequence {batch.sequence}, but {replies.acknowledged} commands "
                 "came before it"

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from outboard_proto import shapes
 from outboard_proto.errors import Error, Internal
 from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1 import tensor_pb2
 
 if TYPE_CHECKING:
     from outboard_server.store import Job
@@ -41,15 +42,18 @@ class TensorType:
 
     spec: TensorSpec | None
     memory: Memory | None
-    device_bytes: int
+    nbytes: int = 0
+    device_bytes: int = 0
+    wire_spec: tensor_pb2.TensorSpec | None = None
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def tensor_type(spec: TensorSpec | None, memory: Memory | None) -> TensorType:
     """Equal types are nearly always one object, so long lists of them compare quickly."""
-    if spec and memory and memory.on_device and shapes.is_known(spec.shape):
-        return TensorType(spec, memory, spec.nbytes)
-    return TensorType(spec, memory, 0)
+    if spec is None or memory is None or not shapes.is_known(spec.shape):
+        return TensorType(spec, memory)
+    size = spec.nbytes
+    return TensorType(spec, memory, size, size if memory.on_device else 0, spec.to_wire())
 
 
 UNKNOWN = tensor_type(None, None)

@@ -209,7 +209,7 @@ def test_an_ambiguous_stream_ends_that_session_alone(server, client, frames, mes
     kept = client.put(7)
     encoded = [frame if isinstance(frame, bytes) else frame.SerializeToString() for frame in frames]
     with contextlib.closing(Channel(server.parsed)) as channel, pytest.raises(grpc.RpcError) as end:
-        list(channel.open_session(iter(encoded)))
+        list(channel.open_session(iter(encoded), lambda frame: None))
     assert message in end.value.details()
     assert client.get(kept) == [7]
 

@@ -17,7 +17,7 @@ import typer
 
 from outboard.cli.options import CpuDevicesOption, PlatformOption
 from outboard.wire.endpoint import ADDRESS_VARIABLE
-from outboard_proto import addresses, discovery
+from outboard_proto import addresses, discovery, rpc
 
 
 def serve(
@@ -70,6 +70,7 @@ def serve(
     listen_address = addresses.parse(listen)
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
+    rpc.prepare_process()
     from outboard_server.serve import Settings, running
 
     with contextlib.ExitStack() as stack:

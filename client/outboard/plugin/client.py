@@ -28,12 +28,15 @@ from outboard_proto.v1.outboard_pb2 import Command
 from outboard_proto.v1.transfers_pb2 import Fail, Upload
 
 _PACE_EVERY = 64
+# JAX asks for a result within microseconds of dispatching it. A command waits this long for such a
+# request to join it, since a second message would cost far more.
+_GATHER_SECONDS = 30e-6
 _ELEMENT_BITS = re.compile(r"E\((\d+)\)")
 
 
 class RemoteClient:
     def __init__(self, address: str, jaxlib_version: str = "") -> None:
-        self.outbox = _edge.Outbox(_PACE_EVERY)
+        self.outbox = _edge.Outbox(_PACE_EVERY, _GATHER_SECONDS)
         self.outbox.client = self
         self.stream = CommandStream(address, self.outbox, jaxlib_version)
         self.platform = self.stream.welcome.platform
@@ -65,7 +68,7 @@ class RemoteClient:
     def pace(self, commands: int, interrupted: bool) -> None:
         if self.stream.failure is None:
             ticket = self.stream.window.ticket(commands, wait=not interrupted)
-            self.outbox.put((None, b"", None, ticket))
+            self.outbox.put((None, b"", None, ticket), False)
 
     def upload(
         self,

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -11,18 +10,15 @@ from google.protobuf.message import Message
 from outboard_proto import errors, rpc
 from outboard_proto.addresses import Address
 
-# gRPC's fork handlers stall or break a parent that has a stream open. A forked child never uses
-# its parent's channel, so it does not need them. gRPC reads this when it is first imported.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+rpc.prepare_process()
 
-import grpc
+import grpc  # noqa: E402
 
 CONNECT_SECONDS = 8
 
 Response = TypeVar("Response", bound=Message)
 
 _OPTIONS = [
-    *rpc.OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # or sessions would share one connection's fate
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
@@ -35,14 +31,23 @@ _OPTIONS = [
 class Channel:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(rpc.target(address), _OPTIONS)
+        self._channel = grpc.insecure_channel(rpc.target(address), rpc.options(address) + _OPTIONS)
         self._metadata = (
             ((rpc.TOKEN_KEY, rpc.TOKEN_PREFIX + address.token),) if address.token else ()
         )
 
-    def open_session(self, frames: Iterator[bytes]) -> Any:
-        """gRPC takes `frames` on a thread of its own. Iterate over the result for the replies."""
-        method: Any = self._channel.stream_stream(f"/{rpc.SERVICE}/Session")
+    def open_session(self, frames: Iterator[bytes], receive: Callable[[bytes], None]) -> Any:
+        """gRPC takes `frames` on one thread of its own, and calls `receive` on another.
+
+        Replies come only while someone iterates over the result. Taking them where gRPC would
+        parse them, rather than from that iterator, saves a hand-over between threads.
+        """
+
+        def deliver(frame: bytes) -> bool:
+            receive(frame)
+            return True
+
+        method: Any = self._channel.stream_stream(f"/{rpc.SERVICE}/Session", None, deliver)
         return method(frames, metadata=self._metadata)
 
     def call(self, name: str, request: Message, response: type[Response]) -> Response:

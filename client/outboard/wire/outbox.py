@@ -13,7 +13,10 @@ from outboard_proto.errors import Error
 from outboard_proto.v1.outboard_pb2 import Command
 
 Outgoing: TypeAlias = tuple[Command | None, bytes, Receiver | None, int]
-"""A command, its data, who gets its reply, and its ticket in the window (0 for none)."""
+"""A command, its data, who gets its reply, and its ticket in the window (0 for none).
+
+With no command, the data is a finished frame that holds one chunk, or else empty.
+"""
 
 Item: TypeAlias = Outgoing | list[int]
 """A list holds ids to release."""
@@ -25,7 +28,8 @@ class Outbox(Protocol):
     def new_ids(self, count: int, /) -> int:
         """Reserve consecutive ids, and return the first."""
 
-    def put(self, item: Outgoing, /) -> None: ...
+    def put(self, item: Outgoing, awaited: bool = True, /) -> None:
+        """`awaited` says that someone is about to wait for the item's effect."""
 
     def release(self, id: int, /) -> None:
         """Safe in `__del__`."""
@@ -50,7 +54,7 @@ class PythonOutbox:
             self._next_id += count
             return self._next_id - count
 
-    def put(self, item: Outgoing) -> None:
+    def put(self, item: Outgoing, awaited: bool = True) -> None:
         self._items.append(item)
         if self._bell.empty():
             self._bell.put(None)

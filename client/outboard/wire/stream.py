@@ -11,6 +11,7 @@ from queue import Empty as NothingQueued
 from queue import SimpleQueue
 
 from outboard.wire import endpoint
+from outboard.wire.batches import MAX_RELEASES, OpenBatch
 from outboard.wire.channel import CONNECT_SECONDS, Channel
 from outboard.wire.outbox import Item, Outbox, PythonOutbox
 from outboard.wire.receivers import Answer, Receiver
@@ -18,17 +19,15 @@ from outboard.wire.window import Window
 from outboard_proto import errors, framing, versions
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
-from outboard_proto.v1.outboard_pb2 import Batch, Command, Empty, Hello, Replies, Reply, Welcome
+from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply, Welcome
 
 RELEASE_LINGER_SECONDS = 0.02
-_BATCH_COMMANDS = 256
-_BATCH_RELEASES = 1 << 16
 
 _open_streams: weakref.WeakSet[CommandStream] = weakref.WeakSet()
 
 
 class CommandStream:
-    """Any thread may send. gRPC's thread batches what is queued; ours reads the replies.
+    """Any thread may send. One of gRPC's threads batches what is queued; another delivers replies.
 
     A caller's only step with an effect is adding to the outbox, so an interrupt can come at any
     moment. Once `failure` is set, every waiting and later request fails with it.
@@ -54,18 +53,17 @@ class CommandStream:
             outboard_version=versions.OUTBOARD,
             jaxlib_version=jaxlib_version,
         )
-        self._call = self._channel.open_session(self._frames(hello))
-        greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
-        self._reader = threading.Thread(
-            None, self._read, "outboard-replies", [greeting], daemon=True
-        )
+        self._greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
+        self._connected = False
+        self._call = self._channel.open_session(self._frames(hello), self._receive)
+        self._reader = threading.Thread(target=self._read, name="outboard-replies", daemon=True)
         self._reader.start()
-        self.welcome = self._await_welcome(greeting)
+        self.welcome = self._await_welcome()
         _open_streams.add(self)
 
-    def _await_welcome(self, greeting: SimpleQueue[Welcome | Error]) -> Welcome:
+    def _await_welcome(self) -> Welcome:
         try:
-            outcome = greeting.get(timeout=CONNECT_SECONDS)
+            outcome = self._greeting.get(timeout=CONNECT_SECONDS)
         except NothingQueued:
             outcome = self._channel.silence()
         except BaseException:
@@ -95,13 +93,18 @@ class CommandStream:
         If this is interrupted among the chunks, the caller must release the command's id.
         """
         self.check()
+        awaited = receiver is not None or command.id >= framing.FIRST_SERVER_ID
         if not arrays:
-            self.outbox.put((command, b"", receiver, self.window.ticket(1, 0, wait)))
+            self.outbox.put((command, b"", receiver, self.window.ticket(1, 0, wait)), awaited)
         else:
             for part, data in framing.split(command, arrays):
                 ticket = self.window.ticket(1, len(data), wait)
                 self.check()
-                self.outbox.put((part, bytes(data), receiver if part is command else None, ticket))
+                if part is command:
+                    self.outbox.put((part, bytes(data), receiver, ticket), awaited)
+                else:  # one copy makes both the snapshot and the frame
+                    frame = framing.encode(Batch(commands=[part]), [data])
+                    self.outbox.put((None, frame, None, ticket))
         self.check()
 
     def request(self, command: Command, arrays: Sequence[Array] = ()) -> tuple[Reply, memoryview]:
@@ -124,8 +127,9 @@ class CommandStream:
         if self.failure is None:
             self.failure = errors.FailedPrecondition(f"the session with {self.address} is closed")
             self._call.cancel()
+        # With a limit, since a finalizer may call this on a thread that the reader waits for.
         if threading.current_thread() is not self._reader:
-            self._reader.join()
+            self._reader.join(timeout=1)
 
     def disown(self) -> None:
         """In a forked child, which has the stream's socket but none of its threads."""
@@ -143,41 +147,40 @@ class CommandStream:
 
     def _batches(self, items: list[Item]) -> Iterator[bytes]:
         self._expect_replies(items)
-        batch, pieces, size, last_ticket = Batch(sequence=self._sent), [], 0, 0
-        commands = batch.commands
-        released: list[int] = []
+        batch = OpenBatch(self._sent)
         items.reverse()  # popping frees each chunk as soon as it is sent
         while items:
             item = items.pop()
             if isinstance(item, list):
-                released += item[:_BATCH_RELEASES]
-                if len(item) > _BATCH_RELEASES:
-                    items.append(item[_BATCH_RELEASES:])
-                command, data, receiver, ticket = None, b"", None, 0
+                batch.release(item[:MAX_RELEASES])
+                if len(item) > MAX_RELEASES:
+                    items.append(item[MAX_RELEASES:])
             else:
                 command, data, receiver, ticket = item
-            if command is None and released and (not items or len(released) >= _BATCH_RELEASES):
-                command = Command(nothing=Empty())
-            if command is not None:
-                if released:
-                    command.release.extend(released)
-                    size += 8 * len(released)
-                    released = []
-                commands.append(command)
-                self._sent += 1
-            if data:
-                pieces.append(data)
-                size += len(data)
-            last_ticket = ticket or last_ticket
-            if command is not None and receiver is not None and receiver.holds_window:
-                self.window.hold(self._sent, command.execute.completion)
-            if not items or size >= framing.CHUNK_BYTES or len(commands) >= _BATCH_COMMANDS:
-                if last_ticket:
-                    self.window.sent(self._sent, last_ticket)
-                if commands:
-                    yield framing.encode(batch, pieces)
-                batch, pieces, size, last_ticket = Batch(sequence=self._sent), [], 0, 0
-                commands = batch.commands
+                if command is not None:
+                    batch.add(command, data)
+                    if receiver is not None and receiver.holds_window:
+                        self.window.hold(batch.end, command.execute.completion)
+                elif data:
+                    yield from self._seal(batch)
+                    self._sent += 1
+                    self.window.sent(self._sent, ticket)
+                    yield data
+                    batch = OpenBatch(self._sent)
+                    continue
+                batch.ticket = ticket or batch.ticket
+            if batch.is_full:
+                yield from self._seal(batch)
+                batch = OpenBatch(self._sent)
+        yield from self._seal(batch)
+
+    def _seal(self, batch: OpenBatch) -> Iterator[bytes]:
+        frame = batch.encode()
+        self._sent = batch.end
+        if batch.ticket:
+            self.window.sent(self._sent, batch.ticket)
+        if frame:
+            yield frame
 
     def _expect_replies(self, items: list[Item]) -> None:
         expected = {
@@ -192,22 +195,31 @@ class CommandStream:
             if is_late:
                 self._fail_receivers()
 
-    def _read(self, greeting: SimpleQueue[Welcome | Error]) -> None:
-        connected = False
+    def _receive(self, frame: bytes) -> None:
+        # After a failure, the memory that receivers write into may be gone.
+        if self.failure is not None:
+            return
         try:
-            for frame in self._call:
-                replies, data = framing.decode(Replies, frame)
-                if not connected:
-                    greeting.put(replies.welcome)
-                    connected = True
-                for reply, piece in framing.with_data(replies.replies, data):
-                    self._deliver(reply, piece)
-                self.window.acknowledge(replies.acknowledged)
-            failure: Error = errors.Unavailable(f"the server at {self.address} ended this session")
+            replies, data = framing.decode(Replies, frame)
+            if not self._connected:
+                self._connected = True
+                self._greeting.put(replies.welcome)
+            for reply, piece in framing.with_data(replies.replies, data):
+                self._deliver(reply, piece)
+            self.window.acknowledge(replies.acknowledged)
         except Exception as error:
-            failure = self._channel.explain(error, connected)
+            self.failure = self.failure or self._channel.explain(error, self._connected)
+
+    def _read(self) -> None:
+        failure: Error = errors.Unavailable(f"the server at {self.address} ended this session")
+        try:
+            for _ in self._call:
+                if self.failure is not None:
+                    break
+        except Exception as error:
+            failure = self._channel.explain(error, self._connected)
         self.failure = failure = self.failure or failure
-        greeting.put(failure)
+        self._greeting.put(failure)
         self._call.cancel()
         self.outbox.close(failure)
         self.window.close()
@@ -228,7 +240,11 @@ class CommandStream:
             self._take_receiver(id).fail(errors.from_wire(reply.failure))
         elif size := reply.data_size + reply.more_size:
             room = self._receivers[id].room(reply, size)
-            self._transfers.begin(id, room, data, functools.partial(self._finish, reply))
+            if reply.more_size:
+                self._transfers.begin(id, room, data, functools.partial(self._finish, reply))
+            else:
+                room[:] = data
+                self._finish(reply)
         else:
             self._finish(reply)
 

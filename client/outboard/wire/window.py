@@ -54,8 +54,10 @@ class Window:
         self._held.discard(id)
 
     def acknowledge(self, sequence: int) -> None:
+        flight = self._in_flight
+        if not flight:
+            return
         with self._lock:
-            flight = self._in_flight
             while flight and flight[0][0] <= sequence and flight[0][2] not in self._held:
                 self._acknowledged = flight.popleft()[1]
         if self._sleepers and not self.is_full():

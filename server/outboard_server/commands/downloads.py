@@ -8,18 +8,12 @@ from typing import TYPE_CHECKING
 
 from outboard_proto import framing
 from outboard_proto.errors import Error
-from outboard_proto.shapes import TensorSpec
-from outboard_proto.v1 import tensor_pb2
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_server.store import Job
-from outboard_server.tensors import READY, Buffer, Tensor
+from outboard_server.tensors import READY, Buffer, Tensor, TensorType
 
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
-
-_spec_to_wire: Callable[[TensorSpec], tensor_pb2.TensorSpec] = functools.lru_cache(1024)(
-    TensorSpec.to_wire
-)
 
 
 class DownloadCommands:
@@ -64,27 +58,32 @@ class DownloadCommands:
         self.when_ready(command.id, command.wait.tensor, self._confirm)
 
     def _download(self, id: int, tensor: Tensor) -> None:
-        buffer, spec, key = tensor.buffer, tensor.spec, object()
+        buffer, type = tensor.buffer, tensor.type
+        is_large = type.nbytes > framing.CHUNK_BYTES
+        if not is_large and self._backend.is_computed(buffer):
+            self._send(id, type, buffer)
+            return
 
         def send() -> None:
             try:
-                arrays = [self._backend.read(buffer)] if size else []
-                if not size:
-                    self._backend.wait(buffer)
-                self._replies.post(Reply(id=id, array=_spec_to_wire(spec)), arrays)
-            except Error as error:
-                self._replies.post_outcome(id, error)
+                self._send(id, type, buffer)
             finally:
                 del self._being_read[key]
 
-        size = spec.nbytes
-        self._being_read[key] = tensor
-        if size > framing.CHUNK_BYTES:
-            self._in_background(send, buffer, "large downloads")
-        elif self._backend.is_computed(buffer):
-            send()
+        self._being_read[key := object()] = tensor
+        self._in_background(send, buffer, "large downloads" if is_large else tensor.memory.device_id)
+
+    def _send(self, id: int, type: TensorType, buffer: Buffer) -> None:
+        try:
+            if type.nbytes:
+                arrays = [self._backend.read(buffer)]
+            else:  # such as a token, which jaxlib cannot read
+                arrays = []
+                self._backend.wait(buffer)
+        except Error as error:
+            self._replies.post_outcome(id, error)
         else:
-            self._in_background(send, buffer, tensor.memory.device_id)
+            self._replies.post(Reply(id=id, array=type.wire_spec), arrays)
 
     def _confirm(self, id: int, tensor: Tensor) -> None:
         buffer = tensor.buffer

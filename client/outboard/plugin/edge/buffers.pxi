@@ -231,7 +231,7 @@ cdef Error* buffer_ready_event(BufferPointerArgs* args) noexcept nogil:
         event = new_event(2)
         record = append(log, WAIT, 3)
         record[0], record[1], record[2] = reserve_ids(log, 1), buffer.id, <size_t>event
-        publish(log, True)
+        publish(log, AWAITED)
     args.value = event
     return NULL
 
@@ -273,7 +273,7 @@ cdef Error* buffer_to_host(ToHostArgs* args) noexcept nogil:
     record[3], record[4] = <size_t>args.destination, buffer.host_size
     for axis in range(rank):
         record[5 + axis] = layout.values[axis]
-    publish(log, True)
+    publish(log, AWAITED)
     return NULL
 
 
@@ -290,7 +290,7 @@ cdef Error* buffer_copy(BufferCopyArgs* args) noexcept nogil:
     args.copy.memory = args.destination.memory
     cdef uint64_t* record = append(log, COPY, 3)
     record[0], record[1], record[2] = args.copy.id, source.id, args.copy.memory.id
-    publish(log, True)
+    publish(log, COMMAND)
     return NULL
 
 

@@ -184,7 +184,7 @@ cdef Error* execute(ExecuteArgs* args) noexcept nogil:
         execution.thread = PyThread_get_thread_ident()
         if args.options.context != NULL:
             execution.user_data = <size_t>args.options.context.user_data
-    publish(log, True)
+    publish(log, COMMAND)
     for device in range(args.num_devices):
         for position in range(executable.output_count):
             index = device * executable.output_count + position

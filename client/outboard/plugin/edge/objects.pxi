@@ -25,6 +25,11 @@ cdef struct Event:
     Error* error
     Listener* listeners
 
+cdef enum Urgency:
+    RIDES_ALONG  # a release
+    COMMAND
+    AWAITED
+
 # The records of one session, as a log of words. Never freed: buffers may outlive their client.
 cdef struct Log:
     uint64_t* words
@@ -32,7 +37,8 @@ cdef struct Log:
     size_t capacity
     uint64_t next_id
     uint64_t forks
-    bint urgent  # it holds more than releases
+    Urgency urgency  # the highest among its records
+    double gather_seconds
     bint idle  # the sender waits with no timeout
     int unpaced  # commands since Python last counted them against the window
     int pace_every

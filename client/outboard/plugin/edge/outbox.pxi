@@ -31,10 +31,11 @@ cdef uint64_t* append(Log* log, Record kind, size_t count) noexcept nogil:
     return record + 2
 
 
-cdef void publish(Log* log, bint urgent) noexcept nogil:
+cdef void publish(Log* log, Urgency urgency) noexcept nogil:
     """Give up the lock, and wake the sender if it should hurry."""
-    cdef bint wake = (urgent and not log.urgent) or log.idle
-    log.urgent = log.urgent or urgent
+    cdef bint wake = urgency > log.urgency or log.idle
+    if urgency > log.urgency:
+        log.urgency = urgency
     log.idle = False
     unlock()
     if wake:
@@ -53,7 +54,7 @@ cdef void release_id(Log* log, uint64_t id) noexcept nogil:
         unlock()
         return
     append(log, RELEASE, 1)[0] = id
-    publish(log, False)
+    publish(log, RIDES_ALONG)
 
 
 cdef object call_pace(void* log, bint interrupted):
@@ -82,11 +83,12 @@ cdef class Outbox:
     cdef Log* log
     cdef public object client
 
-    def __cinit__(self, int pace_every):
+    def __cinit__(self, int pace_every, double gather_seconds):
         self.log = <Log*>allocate(sizeof(Log))
         self.log.next_id = 1
         self.log.forks = forks
         self.log.pace_every = pace_every
+        self.log.gather_seconds = gather_seconds
         self.log.owner = <PyObject*>self
         Py_INCREF(self)
         pthread_cond_init(&self.log.changed, NULL)
@@ -97,11 +99,11 @@ cdef class Outbox:
         unlock()
         return first
 
-    def put(self, item):
+    def put(self, item, bint awaited=True):
         Py_INCREF(item)
         lock()
         append(self.log, PYTHON_ITEM, 1)[0] = <size_t><PyObject*>item
-        publish(self.log, True)
+        publish(self.log, AWAITED if awaited else COMMAND)
 
     def release(self, uint64_t id):
         lock()
@@ -112,7 +114,7 @@ cdef class Outbox:
         lock()
         self.log.failure = error
         if self.log.forks == forks:
-            publish(self.log, True)
+            publish(self.log, AWAITED)
         else:  # a forked child, whose copy of the condition has a waiter that does not exist
             unlock()
 
@@ -125,7 +127,7 @@ cdef class Outbox:
             lock()
             wait_for_records(log, seconds)
             words, length = log.words, log.length
-            log.words, log.length, log.capacity, log.urgent = NULL, 0, 0, False
+            log.words, log.length, log.capacity, log.urgency = NULL, 0, 0, RIDES_ALONG
             unlock()
         try:
             return self.decode(words, length)
@@ -167,16 +169,21 @@ cdef class Outbox:
 
 cdef void wait_for_records(Log* log, double seconds) noexcept nogil:
     """Needs the lock."""
+    if seconds >= 0:
+        wait_for_urgency(log, COMMAND, seconds)
+    while seconds < 0 and log.length == 0 and log.failure == NULL:
+        log.idle = True
+        pthread_cond_wait(&log.changed, &mutex)
+    if log.urgency == COMMAND:
+        wait_for_urgency(log, AWAITED, log.gather_seconds)
+
+
+cdef void wait_for_urgency(Log* log, Urgency urgency, double seconds) noexcept nogil:
     cdef timespec deadline
-    if seconds < 0:
-        while log.length == 0 and log.failure == NULL:
-            log.idle = True
-            pthread_cond_wait(&log.changed, &mutex)
-        return
     clock_gettime(CLOCK_REALTIME, &deadline)
     deadline.tv_nsec += <long>(seconds * 1e9)
     deadline.tv_sec += deadline.tv_nsec // 1000000000
     deadline.tv_nsec %= 1000000000
-    while not log.urgent and log.failure == NULL:
+    while log.urgency < urgency and log.failure == NULL:
         if pthread_cond_timedwait(&log.changed, &mutex, &deadline) != 0:
             return
