@@ -1,0 +1,155 @@
+"""Sends an operation where it belongs: into a trace, to a custom device or to the server."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from outboard.eager.context import context
+from outboard.eager.devices import CustomDevice, CustomTensor
+from outboard.eager.knowledge import Kind
+from outboard.eager.operations import Operation
+from outboard.eager.tensors import DTYPE, RemoteTensor, Tensor
+from outboard.wire.receivers import Receiver
+from outboard_proto.errors import Error, InvalidArgument
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1.ops_pb2 import Describe, OpCommand
+from outboard_proto.v1.outboard_pb2 import Command, Reply
+
+Place: TypeAlias = int | CustomDevice
+Replay: TypeAlias = Tensor | int | None
+"""What lets a gradient draw the same random numbers: a recorded state, or a node of a trace."""
+
+
+def execute(
+    operation: Operation,
+    inputs: Sequence[Tensor],
+    device: Place | None = None,
+    replay: Replay = None,
+) -> list[Tensor]:
+    trace = context.trace
+    if trace is not None and trace.session is operation.session:
+        outputs, replay = trace.add(operation, inputs, replay if isinstance(replay, int) else 0)
+    elif replay is None or isinstance(replay, int):
+        outputs = run_eagerly(operation, inputs, device)
+    else:
+        outputs = run_eagerly(operation, [*inputs, replay], device)
+    if context.tapes:
+        record(operation, inputs, outputs, replay)
+    return outputs
+
+
+def record(
+    operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor], replay: Replay
+) -> None:
+    if outputs:
+        backward = functools.partial(_backward, operation, inputs, outputs[0].device, replay)
+        for tape in context.tapes:
+            tape._record(inputs, outputs, backward)
+
+
+def _backward(
+    operation: Operation,
+    inputs: Sequence[Tensor],
+    device: Place | None,
+    replay: Replay,
+    cotangents: Mapping[int, Tensor],
+    wanted: Sequence[int],
+) -> Mapping[int, Tensor]:
+    dtypes = tuple([tensor.dtype for tensor in inputs])
+    gradient = operation.gradient(dtypes, tuple(cotangents), tuple(wanted))
+    if not gradient.positions:
+        return {}
+    results = execute(gradient, [*inputs, *cotangents.values()], device, replay)
+    return dict(zip(gradient.positions, results, strict=True))
+
+
+def run_eagerly(
+    operation: Operation, inputs: Sequence[Any], device: Place | None = None
+) -> list[Tensor]:
+    session = operation.session
+    if device is None and (scope := context.scope) is not None and scope[0] is session:
+        device = scope[1]
+    try:
+        ids = [tensor._id for tensor in inputs if tensor._session is session]
+    except AttributeError:
+        return _run_on_custom_device(operation, inputs, device)
+    if len(ids) < len(inputs):
+        raise foreign(operation.name)
+    if device is None:
+        device = inputs[0].device if inputs else session.devices[0]
+    if not isinstance(device, int):
+        return _run_on_custom_device(operation, inputs, device)
+
+    stream, count = session._stream, operation.output_count
+    key = (operation.token, *[tensor._kind.token for tensor in inputs])
+    kinds = session._results.get(key)
+    if is_new := kinds is None:
+        is_exact = operation.follows_specs and all(tensor._kind.is_exact for tensor in inputs)
+        kinds = session._results.add(key, count, is_exact)
+    assert kinds is not None
+    command = operation.command(device)
+    command.id = first = stream.new_ids(count or 1)
+    command.op.run.inputs.extend(ids)
+    # The handles come first, so that their ids are released wherever Ctrl-C strikes.
+    outputs: list[Tensor]
+    if count == 1:
+        outputs = [RemoteTensor(session, first, device, kinds[0])]
+    else:
+        outputs = [RemoteTensor(session, id, device, kind) for id, kind in enumerate(kinds, first)]
+    if operation.has_effects:
+        session._link.has_effects = True
+    stream.send(command)
+    if is_new and all(tensor._kind.is_settled for tensor in inputs):
+        for id, kind in enumerate(kinds, first):
+            question = OpCommand(describe=Describe(tensor=id, need=DTYPE))
+            stream.send(Command(id=stream.new_ids(), op=question), receiver=_Lesson(kind))
+    return outputs
+
+
+class _Lesson(Receiver):
+    """Learns of a new kind with nobody waiting. Or a value that a loop carries, and that is never
+    asked about, would have a new kind at each turn."""
+
+    def __init__(self, kind: Kind) -> None:
+        self._kind = kind
+
+    def finish(self, reply: Reply) -> None:
+        self._kind.learn(TensorSpec.from_wire(reply.op.specs[0]))
+
+    def fail(self, error: Error) -> None:
+        pass
+
+
+def foreign(name: str) -> Error:
+    return InvalidArgument(f"{name} got a tensor of another session; pass its numpy() instead")
+
+
+def _run_on_custom_device(
+    operation: Operation, inputs: Sequence[Tensor], device: Place | None
+) -> list[Tensor]:
+    owners = {id(each.device): each.device for each in inputs if isinstance(each, CustomTensor)}
+    if any(tensor._session is not operation.session for tensor in inputs):
+        raise foreign(operation.name)
+    if any(tensor.device is None for tensor in inputs):
+        raise InvalidArgument(
+            f"{operation.name} got a traced tensor outside its trace; return it from the function"
+        )
+    if isinstance(device, CustomDevice):
+        owners[id(device)] = device
+    if len(owners) > 1:
+        names = " and ".join(repr(owner.name) for owner in owners.values())
+        raise InvalidArgument(f"{operation.name} cannot span the custom devices {names}")
+    (owner,) = owners.values()
+    with context.changed(tapes=(), scope=None, trace=None):
+        if isinstance(device, int):
+            plain = [owner.copy_off(x) if isinstance(x, CustomTensor) else x for x in inputs]
+            return run_eagerly(operation, plain, device)
+        outputs = list(owner.execute(operation, inputs))
+    if len(outputs) != operation.output_count:
+        raise InvalidArgument(
+            f"{operation.name} has {operation.output_count} outputs, but the custom device "
+            f"{owner.name!r} returned {len(outputs)}"
+        )
+    return outputs

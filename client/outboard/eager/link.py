@@ -1,0 +1,121 @@
+"""A session's connection: its requests, the failures that nobody has seen, and its end."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+from typing import Any
+
+from outboard.wire import endpoint
+from outboard_proto import errors
+from outboard_proto.errors import Error
+from outboard_proto.v1.ops_pb2 import OpCommand, OpReply, Sync
+from outboard_proto.v1.outboard_pb2 import Command
+from outboard_proto.v1.transfers_pb2 import Fail
+
+_log = logging.getLogger("outboard")
+_MAX_RAISED = 4096
+_open_links: set[Link] = set()
+
+
+class Link:
+    """It does not refer to its session, so that it can close when that is collected."""
+
+    def __init__(self, address: str | None) -> None:
+        # Here, so that importing the package does not start gRPC.
+        from outboard.embedded import EmbeddedServer
+        from outboard.wire.stream import CommandStream
+
+        self.pending: set[int] = set()
+        """The ids of the tensors that still await `attach` or `fail`."""
+        self.has_effects = False
+        """Whether anything sent since the last sync matters even if nobody reads its outputs."""
+        self._raised: dict[tuple[int, str], None] = {}
+        self._pid = os.getpid()
+        self._embedded = None
+        if address is None and (address := endpoint.configured_address()) is None:
+            self._embedded = EmbeddedServer()
+            address = self._embedded.address
+        try:
+            self.stream = CommandStream(address)
+        except BaseException:
+            if self._embedded:
+                self._embedded.stop()
+            raise
+        _open_links.add(self)
+
+    def ask(self, id: int = 0, **request: Any) -> OpReply:
+        return self.stream.request(Command(id=id, op=OpCommand(**request)))[0].op
+
+    def tell(self, id: int, **request: Any) -> None:
+        self.stream.send(Command(id=id, op=OpCommand(**request)))
+
+    def fail(self, id: int, error: Error) -> None:
+        self.stream.send(Command(id=id, fail=Fail(failure=errors.to_wire(error))))
+        self.pending.discard(id)
+
+    def note_raised(self, error: Error) -> None:
+        """The program has seen this failure, so the next sync need not raise it again."""
+        if len(self._raised) >= _MAX_RAISED:
+            self._raised = {}
+        self._raised[error.code, str(error)] = None
+
+    def sync(self) -> None:
+        self.has_effects = False
+        try:
+            failures = self.ask(sync=Sync()).failures
+        except KeyboardInterrupt:
+            self.has_effects = True
+            raise
+        raised, self._raised = self._raised, {}
+        unseen = [each for each in failures if (each.code, each.message) not in raised]
+        if unseen:
+            error = errors.from_wire(unseen[0])
+            for other in unseen[1:]:
+                error.add_note(f"Also failed: {other.message}")
+            raise error
+
+    def close(self, sync: bool = True) -> None:
+        if self not in _open_links or os.getpid() != self._pid:
+            return
+        _open_links.discard(self)
+        try:
+            if sync and self.has_effects:
+                for id in self.pending.copy():
+                    self.fail(id, errors.Cancelled("the session closed before a tensor's attach"))
+                self.sync()
+        finally:
+            self.stream.close()
+            if self._embedded:
+                self._embedded.stop()
+
+    def close_quietly(self) -> None:
+        try:
+            self.close()
+        except Error as error:
+            _log.error("an Outboard session ended with a failure that nobody saw: %r", error)
+
+    def abandon(self) -> None:
+        """For the garbage collector, which may run on the threads that closing waits for."""
+        if self in _open_links:
+            threading.Thread(target=self.close_quietly, name="outboard-close").start()
+
+
+class Lease:
+    """An id on the server, which is released with this object."""
+
+    def __init__(self, link: Link) -> None:
+        self._stream = link.stream
+        self.id = 0
+        self.id = link.stream.new_ids()
+
+    def __del__(self) -> None:
+        self._stream.release(self.id)
+
+
+@atexit.register
+def _close_all() -> None:
+    for link in _open_links.copy():
+        link.close_quietly()
