@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from urllib.parse import quote
 
 import numpy as np
@@ -34,14 +36,32 @@ def options(address: Address) -> list[tuple[str, int]]:
     return _OPTIONS + _LOOPBACK_OPTIONS if address.is_local else _OPTIONS
 
 
-def prepare_process() -> None:
-    """Call before importing grpc, which reads its settings once."""
-    # Its fork handlers stall or break a parent that has a stream open. A forked child never uses
-    # its parent's channel, so it does not need them.
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    # glibc hands a freed chunk back to the kernel, so that the next one faults on every page,
-    # until it has seen a block this large freed. This one is never touched, and costs nothing.
+@contextlib.contextmanager
+def starting_grpc(**settings: str) -> Iterator[None]:
+    """gRPC reads its settings from the environment, once: on import, or for its first channel.
+
+    They are set only meanwhile, so that child processes inherit none. The user's own take priority.
+    """
+    settings |= {
+        # gRPC's fork handlers stall or break a parent that has a stream open. A forked child never
+        # uses its parent's channel, so it does not need them.
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
+        "GRPC_VERBOSITY": "ERROR",
+    }
+    added = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def keep_freed_chunks() -> None:
+    """Stop glibc from giving each chunk back to the kernel, only to fault the next one in.
+
+    It does so until it has seen a block this large freed. This one is never touched.
+    """
     np.empty(31 << 20, np.uint8)
 
 

@@ -58,6 +58,7 @@ def running(settings: Settings) -> Iterator[Address]:
         )
     with _explaining(f"use the state folder {settings.state_dir}"):
         token = owner_token(settings.state_dir)
+    rpc.keep_freed_chunks()
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS, "outboard-session"),
         interceptors=[service.TokenCheck(token)],

@@ -6,7 +6,6 @@ import grpc
 import numpy as np
 import pytest
 
-from outboard.wire.channel import Channel
 from outboard.wire.receivers import Answer
 from outboard.wire.stream import CommandStream
 from outboard_proto import errors
@@ -208,8 +207,9 @@ UPLOAD = Command(id=1, data_size=8, upload={"spec": PAIR})
 def test_an_ambiguous_stream_ends_that_session_alone(server, client, frames, message):
     kept = client.put(7)
     encoded = [frame if isinstance(frame, bytes) else frame.SerializeToString() for frame in frames]
-    with contextlib.closing(Channel(server.parsed)) as channel, pytest.raises(grpc.RpcError) as end:
-        list(channel.open_session(iter(encoded), lambda frame: None))
+    token = [("authorization", f"Bearer {server.parsed.token}")]
+    with grpc.insecure_channel(str(server.parsed)) as channel, pytest.raises(grpc.RpcError) as end:
+        list(channel.stream_stream("/outboard.v1.Outboard/Session")(iter(encoded), metadata=token))
     assert message in end.value.details()
     assert client.get(kept) == [7]
 

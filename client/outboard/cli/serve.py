@@ -70,10 +70,10 @@ def serve(
     listen_address = addresses.parse(listen)
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
-    rpc.prepare_process()
-    from outboard_server.serve import Settings, running
-
     with contextlib.ExitStack() as stack:
+        stack.enter_context(rpc.starting_grpc())
+        from outboard_server.serve import Settings, running
+
         if state_dir is None and lifeline is not None:
             state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outboard-")))
         settings = Settings(

@@ -30,7 +30,7 @@ from outboard_proto.v1.transfers_pb2 import Fail, Upload
 _PACE_EVERY = 64
 # JAX asks for a result within microseconds of dispatching it. A command waits this long for such a
 # request to join it, since a second message would cost far more.
-_GATHER_SECONDS = 30e-6
+_GATHER_SECONDS = 50e-6
 _ELEMENT_BITS = re.compile(r"E\((\d+)\)")
 
 

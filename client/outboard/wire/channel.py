@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from outboard_proto import errors, rpc
+from outboard_proto import errors, rpc, versions
 from outboard_proto.addresses import Address
 
-rpc.prepare_process()
+with rpc.starting_grpc():
+    import grpc
 
-import grpc  # noqa: E402
+    from outboard.wire.duplex import CallEnded, Duplex
 
 CONNECT_SECONDS = 8
 
@@ -26,36 +26,34 @@ _OPTIONS = [
     ("grpc.keepalive_timeout_ms", 8000),
     ("grpc.http2.ping_timeout_ms", 8000),
 ]
+# With this, the reading thread polls the socket itself, which takes a sixth off a round trip on
+# loopback. gRPC complains of a switch that it has dropped, so newer versions go without.
+_HAS_OWN_POLLING = versions.numbers(grpc.__version__) < (1, 87)
+_SETTINGS = {"GRPC_EXPERIMENTS": "-event_engine_client"} if _HAS_OWN_POLLING else {}
 
 
 class Channel:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(rpc.target(address), rpc.options(address) + _OPTIONS)
+        rpc.keep_freed_chunks()
+        with rpc.starting_grpc(**_SETTINGS):
+            self._channel = grpc.insecure_channel(
+                rpc.target(address), rpc.options(address) + _OPTIONS
+            )
         self._metadata = (
             ((rpc.TOKEN_KEY, rpc.TOKEN_PREFIX + address.token),) if address.token else ()
         )
 
-    def open_session(self, frames: Iterator[bytes], receive: Callable[[bytes], None]) -> Any:
-        """gRPC takes `frames` on one thread of its own, and calls `receive` on another.
-
-        Replies come only while someone iterates over the result. Taking them where gRPC would
-        parse them, rather than from that iterator, saves a hand-over between threads.
-        """
-
-        def deliver(frame: bytes) -> bool:
-            receive(frame)
-            return True
-
-        method: Any = self._channel.stream_stream(f"/{rpc.SERVICE}/Session", None, deliver)
-        return method(frames, metadata=self._metadata)
+    def open_session(self) -> Duplex:
+        return Duplex(self._channel, f"/{rpc.SERVICE}/Session", self._metadata)
 
     def call(self, name: str, request: Message, response: type[Response]) -> Response:
         method: Any = self._channel.unary_unary(f"/{rpc.SERVICE}/{name}")
         try:
             data = method(request.SerializeToString(), CONNECT_SECONDS, self._metadata)
         except grpc.RpcError as error:
-            raise self.explain(error, connected=False) from None
+            ended = CallEnded(error.code().value[0], error.details() or "")
+            raise self.explain(ended, connected=False) from None
         return response.FromString(data)
 
     def close(self) -> None:
@@ -70,24 +68,24 @@ class Channel:
         where = f"the Outboard server at {self.address}"
         if isinstance(error, errors.Error):
             return error
-        if not isinstance(error, grpc.RpcError):
+        if not isinstance(error, CallEnded):
             return errors.Internal(f"the session with {where} failed: {error!r}")
-        code, cause = error.code(), (error.details() or "").rpartition("last error: ")[2]
-        if code is grpc.StatusCode.UNAUTHENTICATED:
+        code, cause = error.code, error.details.rpartition("last error: ")[2]
+        if code == errors.Unauthenticated.code:
             return errors.Unauthenticated(
                 f"{where} refused this client: {cause}. Use the address in the server's "
                 "--address-file, or set OUTBOARD_TOKEN"
             )
-        if connected and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        if connected and code in (errors.Unavailable.code, errors.Cancelled.code):
             return errors.Unavailable(f"lost {where}, and this session's arrays with it: {cause}")
         if connected:
-            return errors.from_code(code.value[0], f"{where} ended this session: {cause}")
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return errors.from_code(code, f"{where} ended this session: {cause}")
+        if code == errors.DeadlineExceeded.code:
             return self.silence()
-        if code is grpc.StatusCode.UNAVAILABLE:
+        if code == errors.Unavailable.code:
             return errors.Unavailable(
                 f"cannot reach {where}: {cause}. Is `outboard serve` running?"
             )
-        if code is grpc.StatusCode.UNIMPLEMENTED:
+        if code == errors.Unimplemented.code:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
-        return errors.from_code(code.value[0], f"{where} refused this client: {cause}")
+        return errors.from_code(code, f"{where} refused this client: {cause}")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty as NothingQueued
 from queue import SimpleQueue
 
@@ -27,7 +28,7 @@ _open_streams: weakref.WeakSet[CommandStream] = weakref.WeakSet()
 
 
 class CommandStream:
-    """Any thread may send. One of gRPC's threads batches what is queued; another delivers replies.
+    """Any thread may send. One thread writes what is queued, in batches, and another reads.
 
     A caller's only step with an effect is adding to the outbox, so an interrupt can come at any
     moment. Once `failure` is set, every waiting and later request fails with it.
@@ -41,8 +42,6 @@ class CommandStream:
         self.failure: Error | None = None
         self.callback_receiver: Callable[[], Receiver] | None = None
         self._receivers: dict[int, Receiver] = {}
-        self._receivers_lock = threading.Lock()
-        self._reading_ended = False
         self._transfers = framing.Reassembly()
         self._sent = 0
         self._channel = Channel(endpoint.resolve(address))
@@ -54,9 +53,12 @@ class CommandStream:
             jaxlib_version=jaxlib_version,
         )
         self._greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
-        self._connected = False
-        self._call = self._channel.open_session(self._frames(hello), self._receive)
-        self._reader = threading.Thread(target=self._read, name="outboard-replies", daemon=True)
+        self._call = self._channel.open_session()
+        self._writer = threading.Thread(
+            None, self._write, "outboard-commands", [hello], daemon=True
+        )
+        self._reader = threading.Thread(None, self._read, "outboard-replies", daemon=True)
+        self._writer.start()
         self._reader.start()
         self.welcome = self._await_welcome()
         _open_streams.add(self)
@@ -139,13 +141,17 @@ class CommandStream:
         )
         self.outbox.close(self.failure)
 
-    def _frames(self, hello: Hello) -> Iterator[bytes]:
-        yield framing.encode(Batch(hello=hello))
+    def _write(self, hello: Hello) -> None:
         take = self.outbox.take
-        while self.failure is None:
-            yield from self._batches(take(RELEASE_LINGER_SECONDS) or take(None))
+        try:
+            self._call.write(framing.encode(Batch(hello=hello)))
+            while self.failure is None:
+                self._write_items(take(RELEASE_LINGER_SECONDS) or take(None))
+        except Exception as error:
+            self.failure = self.failure or self._channel.explain(error, connected=True)
+            self._call.cancel()
 
-    def _batches(self, items: list[Item]) -> Iterator[bytes]:
+    def _write_items(self, items: list[Item]) -> None:
         self._expect_replies(items)
         batch = OpenBatch(self._sent)
         items.reverse()  # popping frees each chunk as soon as it is sent
@@ -162,70 +168,58 @@ class CommandStream:
                     if receiver is not None and receiver.holds_window:
                         self.window.hold(batch.end, command.execute.completion)
                 elif data:
-                    yield from self._seal(batch)
+                    self._write_batch(batch)
                     self._sent += 1
                     self.window.sent(self._sent, ticket)
-                    yield data
+                    self._call.write(data)
                     batch = OpenBatch(self._sent)
                     continue
                 batch.ticket = ticket or batch.ticket
             if batch.is_full:
-                yield from self._seal(batch)
+                self._write_batch(batch)
                 batch = OpenBatch(self._sent)
-        yield from self._seal(batch)
+        self._write_batch(batch)
 
-    def _seal(self, batch: OpenBatch) -> Iterator[bytes]:
+    def _write_batch(self, batch: OpenBatch) -> None:
         frame = batch.encode()
         self._sent = batch.end
         if batch.ticket:
             self.window.sent(self._sent, batch.ticket)
         if frame:
-            yield frame
+            self._call.write(frame)
 
     def _expect_replies(self, items: list[Item]) -> None:
-        expected = {
-            item[0].execute.completion or item[0].id: item[2]
-            for item in items
-            if not isinstance(item, list) and item[0] is not None and item[2] is not None
-        }
-        if expected:
-            with self._receivers_lock:
-                self._receivers.update(expected)
-                is_late = self._reading_ended
-            if is_late:
-                self._fail_receivers()
-
-    def _receive(self, frame: bytes) -> None:
-        # After a failure, the memory that receivers write into may be gone.
-        if self.failure is not None:
-            return
-        try:
-            replies, data = framing.decode(Replies, frame)
-            if not self._connected:
-                self._connected = True
-                self._greeting.put(replies.welcome)
-            for reply, piece in framing.with_data(replies.replies, data):
-                self._deliver(reply, piece)
-            self.window.acknowledge(replies.acknowledged)
-        except Exception as error:
-            self.failure = self.failure or self._channel.explain(error, self._connected)
+        for item in items:
+            if not isinstance(item, list) and item[2] is not None and item[0] is not None:
+                id = item[0].execute.completion if item[2].holds_window else item[0].id
+                self._receivers[id] = item[2]
 
     def _read(self) -> None:
-        failure: Error = errors.Unavailable(f"the server at {self.address} ended this session")
+        connected = False
         try:
-            for _ in self._call:
-                if self.failure is not None:
-                    break
+            with contextlib.closing(self._call.read()) as frames:
+                for frame in frames:
+                    replies, data = framing.decode(Replies, frame)
+                    if not connected:
+                        connected = True
+                        self._greeting.put(replies.welcome)
+                    for reply, piece in framing.with_data(replies.replies, data):
+                        self._deliver(reply, piece)
+                    self.window.acknowledge(replies.acknowledged)
         except Exception as error:
-            failure = self._channel.explain(error, self._connected)
-        self.failure = failure = self.failure or failure
+            self._end(self.failure or self._channel.explain(error, connected))
+
+    def _end(self, failure: Error) -> None:
+        self.failure = failure
         self._greeting.put(failure)
         self._call.cancel()
         self.outbox.close(failure)
         self.window.close()
+        self._writer.join()
         self._transfers.clear()
         self._expect_replies(self.outbox.take(0))
-        self._fail_receivers()
+        while self._receivers:
+            self._receivers.popitem()[1].fail(failure)
         self._channel.close()
 
     def _deliver(self, reply: Reply, data: memoryview) -> None:
@@ -256,14 +250,6 @@ class CommandStream:
         if receiver.holds_window:
             self.window.let_go(id)
         return receiver
-
-    def _fail_receivers(self) -> None:
-        assert self.failure is not None
-        with self._receivers_lock:
-            self._reading_ended = True
-            receivers, self._receivers = self._receivers, {}
-        for receiver in receivers.values():
-            receiver.fail(self.failure)
 
 
 def _disown_streams() -> None:

@@ -71,7 +71,9 @@ class DownloadCommands:
                 del self._being_read[key]
 
         self._being_read[key := object()] = tensor
-        self._in_background(send, buffer, "large downloads" if is_large else tensor.memory.device_id)
+        self._in_background(
+            send, buffer, "large downloads" if is_large else tensor.memory.device_id
+        )
 
     def _send(self, id: int, type: TensorType, buffer: Buffer) -> None:
         try:

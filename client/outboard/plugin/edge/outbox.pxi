@@ -170,20 +170,30 @@ cdef class Outbox:
 cdef void wait_for_records(Log* log, double seconds) noexcept nogil:
     """Needs the lock."""
     if seconds >= 0:
-        wait_for_urgency(log, COMMAND, seconds)
+        wait_for_command(log, seconds)
     while seconds < 0 and log.length == 0 and log.failure == NULL:
         log.idle = True
         pthread_cond_wait(&log.changed, &mutex)
-    if log.urgency == COMMAND:
-        wait_for_urgency(log, AWAITED, log.gather_seconds)
+    # Too short a time to sleep through: waking again would take as long.
+    cdef double deadline = now() + log.gather_seconds
+    while log.urgency == COMMAND and now() < deadline:
+        unlock()
+        sched_yield()
+        lock()
 
 
-cdef void wait_for_urgency(Log* log, Urgency urgency, double seconds) noexcept nogil:
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + time.tv_nsec * 1e-9
+
+
+cdef void wait_for_command(Log* log, double seconds) noexcept nogil:
     cdef timespec deadline
     clock_gettime(CLOCK_REALTIME, &deadline)
     deadline.tv_nsec += <long>(seconds * 1e9)
     deadline.tv_sec += deadline.tv_nsec // 1000000000
     deadline.tv_nsec %= 1000000000
-    while log.urgency < urgency and log.failure == NULL:
+    while log.urgency == RIDES_ALONG and log.failure == NULL:
         if pthread_cond_timedwait(&log.changed, &mutex, &deadline) != 0:
             return

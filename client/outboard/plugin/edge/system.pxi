@@ -11,7 +11,7 @@ from cpython.ref cimport Py_INCREF, Py_DECREF
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport abort, calloc, free, realloc
 from libc.string cimport memcpy, strlen
-from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, timespec
 
 cdef extern from "<stdbool.h>":
     ctypedef bint c_bool "bool"
@@ -29,6 +29,9 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_timedwait(pthread_cond_t*, pthread_mutex_t*, timespec*)
     int pthread_cond_broadcast(pthread_cond_t*)
     int pthread_atfork(void (*)() noexcept, void (*)() noexcept, void (*)() noexcept)
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
 
 cdef extern from "Python.h" nogil:
     unsigned long PyThread_get_thread_ident()
