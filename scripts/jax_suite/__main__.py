@@ -32,7 +32,7 @@ FILES = [
 ]
 DEVICES = 8
 REQUIRED = 0.998
-HANG_SECONDS = 600
+HANG_SECONDS = 300
 FATAL = ("crashed", "hung", "killed the server")
 
 Outcomes = dict[str, dict[str, str]]
