@@ -4,7 +4,6 @@ import contextlib
 
 import jax
 import numpy as np
-from jax.extend.backend import clear_backends
 
 import outboard
 from outboard.plugin import backend
@@ -14,16 +13,12 @@ from outboard.plugin import backend
 def using(server):
     """Yields the plugin's stream. Afterwards JAX is local again."""
     outboard.use(server.address)
-    stream = backend._server.client.stream
+    stream = backend.server.client.stream
     try:
         yield stream
     finally:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.effects_barrier()
-        jax._src.dispatch.runtime_tokens.clear()
+        backend.use(None)
         stream.close()
-        jax.config.update("jax_platforms", "cpu")
-        clear_backends()
 
 
 def is_remote(array):

@@ -9,6 +9,9 @@ def use(address: str) -> None:
     It may be called at any time, and again to move to another server or to start anew after one
     was lost. Arrays made earlier stay where they are. If it raises, JAX is left as it was.
     """
+    from outboard.plugin import check_jaxlib
+
+    check_jaxlib()
     from outboard.plugin import backend
 
     backend.use(address)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import cachetools
@@ -12,9 +14,12 @@ import cachetools
 from outboard_proto import errors
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.xla.backend import Backend
+from outboard_server.xla.errors import translate
 from outboard_server.xla.executables import Executable, compile_program
+from outboard_server.xla.instances import Instance
 from outboard_server.xla.options import Options
-from outboard_server.xla.programs import read_program
+from outboard_server.xla.partitioning import Ask, asking_client
+from outboard_server.xla.programs import Program, read_program
 
 CACHE_BYTES = 1 << 30
 # Stands for the machine code and mappings of even the smallest executable.
@@ -36,43 +41,68 @@ class Compiler:
         self._cache = cachetools.LRUCache[bytes, _Entry](CACHE_BYTES, _size)
 
     def compile(
-        self, code: bytes, options: Options, format: int = Compile.FORMAT_MLIR
+        self,
+        code: bytes,
+        options: Options,
+        format: int = Compile.FORMAT_MLIR,
+        ask: Ask | None = None,
     ) -> tuple[Executable, bytes]:
         """Return the executable, and its optimized program as this caller may see it.
 
         Blocks the calling thread and no other. Callers with the same program wait for one compile.
         """
         program = read_program(code, format)
-        key = hashlib.sha256(program.key + options.serialized).digest()
         source = hashlib.sha256(code).digest()
-        with self._lock:
-            entry = self._cache.get(key)
-            first = entry is None and key not in self._underway
-            if entry is None:
-                future = self._underway.setdefault(key, Future())
-        if first:
+
+        def compile_once(program: Program) -> Instance:
+            with (
+                asking_client(program, ask) if ask and program.partitioner_calls else nullcontext()
+            ):
+                instance = compile_program(program, options, self._backend)
+            with self._lock:
+                self.compilations += 1
+            return instance
+
+        def build() -> _Entry:
+            instance = compile_once(program)
             try:
-                entry = _Entry(compile_program(program, options, self._backend), source)
-            except errors.Error as error:
-                future.set_exception(error)
-                raise
-            else:
-                future.set_result(entry)
-            finally:
-                self._store(key, entry)
-        elif entry is None:
-            entry = future.result()
-        assert entry is not None
+                executable = Executable(
+                    instance,
+                    program,
+                    options,
+                    self._backend,
+                    lambda: compile_once(read_program(code, format)),
+                )
+            except Exception as error:
+                raise translate(error) from None
+            return _Entry(executable, source)
+
+        if not program.partitioner_calls:
+            entry = self._shared(hashlib.sha256(program.key + options.serialized).digest(), build)
+        elif ask is None:
+            raise errors.InvalidArgument("the program needs a client to partition it")
+        else:  # the result depends on code in that client, so it is nobody else's
+            entry = build()
         if entry.source == source:
             return entry.executable, entry.executable.optimized_program
         return entry.executable, entry.executable.anonymous_program()
 
-    def _store(self, key: bytes, entry: _Entry | None) -> None:
+    def _shared(self, key: bytes, build: Callable[[], _Entry]) -> _Entry:
+        mine = Future[_Entry]()
         with self._lock:
-            del self._underway[key]
-            if entry is not None:
-                self.compilations += 1
-                self._cache[key] = entry
+            if (entry := self._cache.get(key)) is not None:
+                return entry
+            future = self._underway.setdefault(key, mine)
+        if future is mine:
+            try:
+                future.set_result(entry := build())
+            except Exception as error:
+                future.set_exception(error)
+            with self._lock:
+                del self._underway[key]
+                if entry is not None:
+                    self._cache[key] = entry
+        return future.result()
 
 
 def _size(entry: _Entry) -> int:

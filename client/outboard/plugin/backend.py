@@ -1,8 +1,14 @@
-"""Makes a server JAX's default backend. All use of JAX's private API is here."""
+"""Makes a server JAX's default backend.
+
+JAX's own way, a backend factory, cannot: JAX_PLATFORMS would skip it, and after one failure JAX
+would carry on with the local CPU. So this fills JAX's table of backends just before JAX would.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,7 +17,7 @@ from jax._src import dispatch, xla_bridge
 from jax.extend.backend import clear_backends
 from jaxlib import xla_client
 
-from outboard_proto import errors, versions
+from outboard_proto import errors
 
 if TYPE_CHECKING:
     from outboard.plugin.client import RemoteClient
@@ -19,92 +25,81 @@ if TYPE_CHECKING:
 _NAME = "outboard"
 
 
-class _Server:
-    """The server that JAX is to use."""
-
-    def __init__(self, address: str, stands_for_cpu: bool = False) -> None:
+class Server:
+    def __init__(self, address: str) -> None:
         self.address = address
-        self.stands_for_cpu = stands_for_cpu
-        self.client: RemoteClient | None = None
-        self._backend: Any = None
-
-    def connect(self) -> None:
-        if self._backend is not None:
-            return
-        versions.check_jaxlib(jaxlib.__version__)
         # Imported here, so that a broken install is an error like any other and not a log line.
         from outboard.plugin import calls, table
         from outboard.plugin.client import RemoteClient
 
-        self.client = RemoteClient(self.address, jaxlib.__version__)
-        if self.stands_for_cpu and self.client.platform.name != "cpu":
-            self.client.stream.close()
-            raise errors.FailedPrecondition(
-                f"jax_platform_name asks for a CPU, but the server at {self.client.stream.address} "
-                f"has {self.client.platform.name}; unset that option, or unset OUTBOARD_ADDRESS"
-            )
+        self.client: RemoteClient = RemoteClient(address, jaxlib.__version__)
         if not xla_client.pjrt_plugin_loaded(_NAME):
             xla_client.load_pjrt_plugin_with_c_api(_NAME, table.CAPSULE)
             xla_client.initialize_pjrt_plugin(_NAME)
-        self._backend = xla_client.make_c_api_client(_NAME, {"client": calls.adopt(self.client)})
-
-    def is_in_use(self) -> bool:
-        is_healthy = self.client is not None and self.client.stream.failure is None
-        return is_healthy and xla_bridge._default_backend is self._backend
-
-    def backend(self) -> Any:
-        self.connect()
-        assert self.client is not None
-        # JAX looks a backend up by its platform. "cpu" stays local: host callbacks run on it.
-        if self.client.platform.name != "cpu" or self.stands_for_cpu:
-            xla_bridge._backends[self.client.platform.name] = self._backend
-        return self._backend
+        self.backend: Any = xla_client.make_c_api_client(
+            _NAME, {"client": calls.adopt(self.client)}
+        )
 
 
-_server: _Server | None = None
+server: Server | None = None
+_address: str | None = None
 
 
-def use(address: str) -> None:
-    global _server
-    if _server is not None and _server.address == address and _server.is_in_use():
+def use(address: str | None) -> None:
+    """Switch now. With None, JAX is local again."""
+    global server, _address
+    if server is not None and server.address == address and server.client.stream.failure is None:
         return
-    server = _Server(address)
-    server.connect()  # if this fails, JAX stays as it was
-    _server = server
+    server, _address = None if address is None else Server(address), address
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # the old session may be lost
         jax.effects_barrier()
     dispatch.runtime_tokens.clear()
     clear_backends()
-    _register(server)
     jax.config.update("jax_default_device", None)
+    jax.config.update("jax_platform_name", "")
+    _hook_into_jax()
     jax.devices()
 
 
 def use_when_jax_starts(address: str) -> None:
-    """JAX calls this while it looks for plugins, and would only log what it raised."""
-    global _server
-    if _server is None:
-        # The lookup that led here has read this option already, and will ask for "cpu" by name.
-        _server = _Server(address, stands_for_cpu=jax.config.read("jax_platform_name") == "cpu")
-        _register(_server)
-        from outboard.plugin import table
-
-        xla_bridge._backend_factories[_NAME].c_api = table.CAPSULE
-        xla_bridge.register_plugin_callbacks(_connect_early)
+    global _address
+    _address = _address or address
+    _hook_into_jax()
 
 
-def _register(server: _Server) -> None:
-    xla_bridge.register_backend_factory(_NAME, server.backend, fail_quietly=False)
-    # First in the list: had another backend started before a failure, JAX would go on with it.
-    jax.config.update("jax_platforms", _NAME if server.stands_for_cpu else f"{_NAME},cpu")
-    jax.config.update("jax_platform_name", "")
+@functools.cache
+def _hook_into_jax() -> None:
+    # JAX calls the first whenever it needs its backends. It may be inside that call now, looking
+    # for plugins, and then it has yet to call the second.
+    for name in ("_discover_and_register_pjrt_plugins", "register_pjrt_plugin_factories_from_env"):
+        setattr(xla_bridge, name, functools.partial(_then_fill_table, getattr(xla_bridge, name)))
 
 
-def _connect_early(c_api: Any) -> None:
-    """An error from the factory would come with advice about JAX_PLATFORMS that cannot help."""
-    assert _server is not None
-    try:
-        _server.connect()
-    except errors.Error as error:
-        xla_bridge._plugins_registered = True
-        raise jax.errors.JaxRuntimeError(f"{errors.code_name(error)}: {error}") from None
+def _then_fill_table(original: Callable[[], None]) -> None:
+    original()
+    with xla_bridge._backend_lock:
+        if _address is not None and not xla_bridge._backends:
+            try:
+                _fill_table(_address)
+            except errors.Error as error:
+                xla_bridge._plugins_registered = True
+                raise jax.errors.JaxRuntimeError(f"{errors.code_name(error)}: {error}") from None
+
+
+def _fill_table(address: str) -> None:
+    global server
+    server = server or Server(address)
+    platform = server.client.platform.name
+    # JAX looks backends up by platform. "cpu" stays local, since host callbacks run on it, unless
+    # the program has made that name its default.
+    if jax.config.read("jax_platform_name") != "cpu":
+        backends = {platform: server.backend, "cpu": xla_bridge._init_backend("cpu")}
+    elif platform == "cpu":
+        backends = {"cpu": server.backend}
+    else:
+        raise errors.FailedPrecondition(
+            f"jax_platform_name asks for a CPU, but the server at {server.client.stream.address} "
+            f"has {platform}; unset that option, or unset OUTBOARD_ADDRESS"
+        )
+    xla_bridge._default_backend = server.backend
+    xla_bridge._backends.update(backends | {_NAME: server.backend})

@@ -7,38 +7,36 @@ import ctypes
 import sys
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
-from outboard.plugin import abi, channels
+from outboard.plugin import _edge, abi, channels
 from outboard.plugin.channels import Channel
-from outboard.plugin.receivers import Settle
-from outboard.wire.receivers import Receiver
+from outboard.wire.receivers import Answer, Receiver
 from outboard.wire.stream import CommandStream
 from outboard_proto import dtypes, errors, framing
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command, Reply
-from outboard_proto.v1.programs_pb2 import Callback, CallbackResult
+from outboard_proto.v1.programs_pb2 import CallbackResult, HostCall
 
 _WIDE = frozenset(map(np.dtype, ["int64", "uint64", "float64", "complex128"]))
 
 
-class _Launch(Settle):
+class _Launch(Receiver):
     """One execution with effects. The host keeps its callbacks alive until its event is settled."""
 
     holds_window = True
 
-    def __init__(self, owner: HostCallbacks, executable: int, event: int) -> None:
-        super().__init__(event)
-        self.owner, self.executable = owner, executable
-        self.table = 0
-        self.channels = channels.ChannelSet([])
+    def __init__(
+        self, owner: Callbacks, id: int, event: int, table: int, by_channel: list[Channel]
+    ) -> None:
+        self.owner, self.id, self.event, self.table = owner, id, event, table
+        self.channels = channels.ChannelSet(by_channel)
         self.users = 1  # its reply, and each callback that is running on its behalf
         self.error: Error | None = None
 
@@ -49,15 +47,9 @@ class _Launch(Settle):
         self.error = error
         self.owner.leave(self)
 
-    def settle(self) -> None:
-        if self.error is None:
-            super().finish(Reply())
-        else:
-            super().fail(self.error)
-
 
 class _Request(Receiver):
-    def __init__(self, owner: HostCallbacks) -> None:
+    def __init__(self, owner: Callbacks) -> None:
         self._owner = owner
 
     def finish(self, reply: Reply) -> None:
@@ -67,24 +59,23 @@ class _Request(Receiver):
         pass
 
 
-class HostCallbacks:
+class Callbacks:
     """Each running callback has a thread, so that one may wait for another or use JAX itself."""
 
     def __init__(self, stream: CommandStream) -> None:
+        self.compiling: dict[int, Answer] = {}
+        """A question about a compile goes, as if it were the reply, to the thread that waits."""
         self._stream = stream
         self._lock = threading.Lock()
-        self._launches: dict[int, deque[_Launch]] = {}
+        self._launches: dict[int, _Launch] = {}
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._idle_threads = 0
         stream.callback_receiver = lambda: _Request(self)
 
     def launch(
-        self, executable: int, event: int, table: int, by_channel: list[Channel]
+        self, completion: int, event: int, table: int, by_channel: list[Channel]
     ) -> Receiver:
-        launch = _Launch(self, executable, event)
-        launch.table, launch.channels = table, channels.ChannelSet(by_channel)
-        with self._lock:
-            self._launches.setdefault(executable, deque()).append(launch)
+        launch = self._launches[completion] = _Launch(self, completion, event, table, by_channel)
         return launch
 
     def leave(self, launch: _Launch) -> None:
@@ -92,11 +83,27 @@ class HostCallbacks:
             launch.users -= 1
             if launch.users:
                 return
-            launches = self._launches[launch.executable]
-            launches.remove(launch)
-            if not launches:
-                del self._launches[launch.executable]
-        launch.settle()
+            del self._launches[launch.id]
+        _edge.settle(launch.event, launch.error)
+
+    def reply(self, id: int, run: Callable[[], tuple[CallbackResult, Sequence[Array]]]) -> None:
+        """Send what a callback returns, or what it raises."""
+        try:
+            result, arrays = run()
+        except BaseException as raised:
+            failure = errors.to_wire(errors.Internal(traceback.format_exc()))
+            self._send(id, CallbackResult(failure=failure), ())
+            if (
+                not isinstance(raised, Exception)
+                and threading.current_thread() is threading.main_thread()
+            ):
+                raise
+        else:
+            self._send(id, result, arrays)
+
+    def _send(self, id: int, result: CallbackResult, arrays: Sequence[Array]) -> None:
+        with contextlib.suppress(Error):  # the request that is calling reports a lost session
+            self._stream.send(Command(id=id, callback_result=result), arrays, wait=False)
 
     def keep_a_thread_ready(self) -> None:
         """Ahead of need: JAX waits for callbacks at exit, when Python may start no thread."""
@@ -105,12 +112,18 @@ class HostCallbacks:
                 threading.Thread(target=self._work, name="outboard-callback", daemon=True).start()
                 self._idle_threads += 1
 
-    def start(self, request: Reply, data: memoryview) -> None:
+    def start(self, question: Reply, data: memoryview) -> None:
+        request = question.callback.request
         with self._lock:
-            # All launches of one executable have the same callbacks.
-            launch = self._launches[request.callback.executable][0]
-            launch.users += 1
-        self._tasks.put(lambda: self._answer(launch, request, data))
+            if launch := self._launches.get(request):
+                launch.users += 1
+        if launch:
+            self._tasks.put(lambda: self._answer(launch, question, data))
+        elif compile := self.compiling.get(request):
+            compile.finish(question)
+        else:
+            failure = errors.to_wire(errors.Cancelled("the client no longer waits for this"))
+            self._send(question.id, CallbackResult(failure=failure), ())
 
     def _work(self) -> None:
         self._stream.window.exempt_thread()
@@ -124,19 +137,17 @@ class HostCallbacks:
             with self._lock:
                 self._idle_threads += 1
 
-    def _answer(self, launch: _Launch, request: Reply, data: memoryview) -> None:
-        results: Sequence[Array] = ()
-        outcome = CallbackResult()
-        try:
-            results = _run(launch, request.callback, data)
-        except BaseException:
-            outcome.failure.CopyFrom(errors.to_wire(errors.Internal(traceback.format_exc())))
-        self.leave(launch)
-        with contextlib.suppress(Error):  # the launch reports a lost session
-            self._stream.send(Command(id=request.id, callback_result=outcome), results)
+    def _answer(self, launch: _Launch, question: Reply, data: memoryview) -> None:
+        def run() -> tuple[CallbackResult, Sequence[Array]]:
+            try:
+                return CallbackResult(), _run(launch, question.callback.host_call, data)
+            finally:
+                self.leave(launch)
+
+        self.reply(question.id, run)
 
 
-def _run(launch: _Launch, callback: Callback, data: memoryview) -> list[Array]:
+def _run(launch: _Launch, callback: HostCall, data: memoryview) -> list[Array]:
     specs = list(map(TensorSpec.from_wire, callback.arguments))
     expected = list(map(TensorSpec.from_wire, callback.results))
     arrays = [np.require(array, requirements="A") for array in framing.unpack(specs, data)]

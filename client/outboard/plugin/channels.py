@@ -20,7 +20,7 @@ from outboard.plugin.abi import pointer
 from outboard_proto import errors, framing
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
-from outboard_proto.v1.programs_pb2 import Callback
+from outboard_proto.v1.programs_pb2 import HostCall
 
 Channel: TypeAlias = tuple[int, int, int]
 """A channel's id, its callback's argument and its callback."""
@@ -54,7 +54,7 @@ class ChannelSet:
         self._locks = {id: threading.Lock() for id in self._channels}
 
     def call(
-        self, callback: Callback, arguments: Sequence[Array], results: Sequence[TensorSpec]
+        self, callback: HostCall, arguments: Sequence[Array], results: Sequence[TensorSpec]
     ) -> list[Array]:
         with self._locks[callback.send_channels[0]]:
             failures = [

@@ -14,7 +14,7 @@ import re
 import numpy as np
 
 from outboard.plugin import _edge
-from outboard.plugin.callbacks import HostCallbacks
+from outboard.plugin.callbacks import Callbacks
 from outboard.plugin.channels import Channel
 from outboard.plugin.devices import Devices
 from outboard.plugin.receivers import Download, Settle
@@ -41,7 +41,7 @@ class RemoteClient:
         self.stream = CommandStream(address, self.outbox, jaxlib_version)
         self.platform = self.stream.welcome.platform
         self.devices = Devices(self.outbox, self.stream.welcome)
-        self.callbacks = HostCallbacks(self.stream)
+        self.callbacks = Callbacks(self.stream)
         self.default_layout = functools.lru_cache(1 << 14)(self._default_layout)
         self._upload_plan = functools.lru_cache(1 << 12)(self._plan_upload)
 
@@ -132,7 +132,7 @@ class RemoteClient:
         command = execution[0]
         assert command is not None
         command.execute.completion, command.execute.lane = completion, thread
-        launch = self.callbacks.launch(command.execute.executable, event, callback_table, channels)
+        launch = self.callbacks.launch(completion, event, callback_table, channels)
         return command, b"", launch, 0
 
     def fetch(

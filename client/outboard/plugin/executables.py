@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from outboard.plugin import _edge, abi
 from outboard.plugin.answers import Answers
 from outboard.plugin.client import RemoteClient
+from outboard.wire.receivers import Answer
 from outboard_proto import errors, framing, properties
+from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
-from outboard_proto.v1.outboard_pb2 import Batch, Command
-from outboard_proto.v1.programs_pb2 import AnalyzeCost, Compile, Compiled
+from outboard_proto.v1.outboard_pb2 import Batch, Command, Reply
+from outboard_proto.v1.programs_pb2 import AnalyzeCost, CallbackResult, Compile, Compiled
 
 _MAGIC = b"OUTBOARD-EXECUTABLE-1\n"
 
@@ -20,21 +23,43 @@ _MAGIC = b"OUTBOARD-EXECUTABLE-1\n"
 class RemoteExecutable:
     """One handle serves as the PJRT_LoadedExecutable and as each of its PJRT_Executables."""
 
-    def __init__(self, client: RemoteClient, request: Compile, code: bytes) -> None:
-        """Compile on the server, in one round trip."""
+    def __init__(
+        self, client: RemoteClient, request: Compile, code: bytes, just_lowered: bool = True
+    ) -> None:
         self.client = client
         self.references = 1
         self.deleted = False
+        self.id = client.stream.new_ids()
         self._request, self._code = request, code
-        reply, optimized = client.stream.request(
-            Command(compile=request), [np.frombuffer(code, np.uint8)]
-        )
-        self.id = reply.id
-        self.optimized_program = optimized
+        reply, self.optimized_program = self._compile(just_lowered)
         self.handle = _edge.Handle(client.outbox, self.id)
         self._describe(reply.compiled)
         if reply.compiled.callback_count:
             client.callbacks.keep_a_thread_ready()
+
+    def _compile(self, just_lowered: bool) -> tuple[Reply, memoryview]:
+        """One round trip, unless the server's partitioner has questions."""
+        stream, callbacks = self.client.stream, self.client.callbacks
+        answer = callbacks.compiling[self.id] = Answer()
+        try:
+            command = Command(id=self.id, compile=self._request)
+            stream.send(command, [np.frombuffer(self._code, np.uint8)], answer)
+            # On this thread, the rules see the same JAX settings as they would locally.
+            while (reply := answer.wait()).HasField("callback"):
+                callbacks.reply(reply.id, functools.partial(self._partition, reply, just_lowered))
+        except BaseException:
+            stream.release(self.id)
+            raise
+        finally:
+            del callbacks.compiling[self.id]
+        return reply, answer.data
+
+    def _partition(self, question: Reply, just_lowered: bool) -> tuple[CallbackResult, list[Array]]:
+        from outboard.plugin import partitioning  # needs JAX, which other hosts need not have
+
+        live_code = self._code if just_lowered else b""
+        partitioned, code = partitioning.answer(question.callback.partitioning, live_code)
+        return CallbackResult(partitioned=partitioned), [np.frombuffer(code, np.uint8)]
 
     def delete(self) -> None:
         if not self.deleted:
@@ -65,7 +90,7 @@ class RemoteExecutable:
         batch, code = framing.decode(Batch, body)
         request = batch.commands[0].compile
         request.options = options or request.options
-        return cls(client, request, bytes(code))
+        return cls(client, request, bytes(code), just_lowered=False)
 
     def _describe(self, compiled: Compiled) -> None:
         devices, outputs = self.client.devices, compiled.outputs

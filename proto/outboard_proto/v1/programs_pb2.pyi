@@ -81,23 +81,70 @@ class AnalyzeCost(_message.Message):
     def __init__(self, executable: _Optional[int] = ...) -> None: ...
 
 class Callback(_message.Message):
-    __slots__ = ("executable", "index", "arguments", "results", "send_channels", "recv_channels")
-    EXECUTABLE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("request", "host_call", "partitioning")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    HOST_CALL_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONING_FIELD_NUMBER: _ClassVar[int]
+    request: int
+    host_call: HostCall
+    partitioning: Partitioning
+    def __init__(self, request: _Optional[int] = ..., host_call: _Optional[_Union[HostCall, _Mapping]] = ..., partitioning: _Optional[_Union[Partitioning, _Mapping]] = ...) -> None: ...
+
+class HostCall(_message.Message):
+    __slots__ = ("index", "arguments", "results", "send_channels", "recv_channels")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     SEND_CHANNELS_FIELD_NUMBER: _ClassVar[int]
     RECV_CHANNELS_FIELD_NUMBER: _ClassVar[int]
-    executable: int
     index: int
     arguments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     results: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     send_channels: _containers.RepeatedScalarFieldContainer[int]
     recv_channels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, executable: _Optional[int] = ..., index: _Optional[int] = ..., arguments: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., send_channels: _Optional[_Iterable[int]] = ..., recv_channels: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., arguments: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., results: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., send_channels: _Optional[_Iterable[int]] = ..., recv_channels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Partitioning(_message.Message):
+    __slots__ = ("step", "key", "operands", "result")
+    class Step(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STEP_INSPECT: _ClassVar[Partitioning.Step]
+        STEP_PROPAGATE: _ClassVar[Partitioning.Step]
+        STEP_INFER: _ClassVar[Partitioning.Step]
+        STEP_PARTITION: _ClassVar[Partitioning.Step]
+    STEP_INSPECT: Partitioning.Step
+    STEP_PROPAGATE: Partitioning.Step
+    STEP_INFER: Partitioning.Step
+    STEP_PARTITION: Partitioning.Step
+    class Value(_message.Message):
+        __slots__ = ("shape", "sharding")
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        SHARDING_FIELD_NUMBER: _ClassVar[int]
+        shape: str
+        sharding: bytes
+        def __init__(self, shape: _Optional[str] = ..., sharding: _Optional[bytes] = ...) -> None: ...
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    OPERANDS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    step: Partitioning.Step
+    key: bytes
+    operands: _containers.RepeatedCompositeFieldContainer[Partitioning.Value]
+    result: Partitioning.Value
+    def __init__(self, step: _Optional[_Union[Partitioning.Step, str]] = ..., key: _Optional[bytes] = ..., operands: _Optional[_Iterable[_Union[Partitioning.Value, _Mapping]]] = ..., result: _Optional[_Union[Partitioning.Value, _Mapping]] = ...) -> None: ...
+
+class Partitioned(_message.Message):
+    __slots__ = ("operands", "result")
+    OPERANDS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    operands: _containers.RepeatedScalarFieldContainer[bytes]
+    result: bytes
+    def __init__(self, operands: _Optional[_Iterable[bytes]] = ..., result: _Optional[bytes] = ...) -> None: ...
 
 class CallbackResult(_message.Message):
-    __slots__ = ("failure",)
+    __slots__ = ("failure", "partitioned")
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    PARTITIONED_FIELD_NUMBER: _ClassVar[int]
     failure: _tensor_pb2.Failure
-    def __init__(self, failure: _Optional[_Union[_tensor_pb2.Failure, _Mapping]] = ...) -> None: ...
+    partitioned: Partitioned
+    def __init__(self, failure: _Optional[_Union[_tensor_pb2.Failure, _Mapping]] = ..., partitioned: _Optional[_Union[Partitioned, _Mapping]] = ...) -> None: ...

@@ -1,8 +1,7 @@
-"""Host callbacks: a running program calls back into the client that launched it."""
+"""Calls from a running or compiling program back into the client that asked for it."""
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -15,9 +14,14 @@ from outboard_proto.errors import Cancelled, Error, InvalidArgument
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command, Reply
-from outboard_proto.v1.programs_pb2 import Callback
-from outboard_server.xla.executables import Executable, HostCallback
-from outboard_server.xla.programs import CallbackSite
+from outboard_proto.v1.programs_pb2 import (
+    Callback,
+    CallbackResult,
+    HostCall,
+    Partitioned,
+    Partitioning,
+)
+from outboard_server.xla.programs import MAX_PROGRAM_BYTES, CallbackSite
 
 if TYPE_CHECKING:
     from outboard_server.session import Session
@@ -26,62 +30,75 @@ _TOKEN = np.empty((), dtypes.TOKEN)
 _RAISED = "the client's callback raised: "
 
 
-class HostCallbacks:
+_Outcome = tuple[CallbackResult, Array] | Error
+
+
+class Callbacks:
+    """XLA calls these from any of its threads, and each blocks that thread for the answer."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._ids = itertools.count(framing.FIRST_SERVER_ID)
-        self._waiting: dict[int, tuple[Sequence[TensorSpec], SimpleQueue[list[Array] | Error]]] = {}
+        self._waiting: dict[int, tuple[int, SimpleQueue[_Outcome]]] = {}
 
-    def stubs(self, executable_id: int, executable: Executable) -> list[HostCallback]:
-        return [
-            functools.partial(self._call, executable_id, index, site or CallbackSite())
-            for index, site in enumerate(executable.callbacks)
-        ]
-
-    def _call(
-        self, executable_id: int, index: int, site: CallbackSite, *arguments: Any
+    def call_host(
+        self, request: int, index: int, site: CallbackSite, arguments: Sequence[Any]
     ) -> tuple[Array, ...]:
-        """XLA calls this, on any of its threads. It passes None for a token."""
-        id, answers = next(self._ids), SimpleQueue[list[Array] | Error]()
         arrays = [_TOKEN if argument is None else argument for argument in arguments]
-        callback = Callback(
-            executable=executable_id,
+        call = HostCall(
             index=index,
             arguments=[TensorSpec(array.shape, array.dtype).to_wire() for array in arrays],
             results=[spec.to_wire() for spec in site.results],
             send_channels=site.send_channels,
             recv_channels=site.recv_channels,
         )
-        self._waiting[id] = site.results, answers
+        size = sum(spec.nbytes for spec in site.results)
+        _, data = self._ask(Callback(request=request, host_call=call), arrays, size)
+        if len(data) != size:
+            raise RuntimeError(f"{_RAISED}it returned {len(data)} bytes instead of {size}")
+        return tuple(framing.unpack(site.results, data.data))
+
+    def ask_partitioner(self, request: int, question: Partitioning) -> tuple[Partitioned, bytes]:
+        callback = Callback(request=request, partitioning=question)
+        result, data = self._ask(callback, (), MAX_PROGRAM_BYTES)
+        return result.partitioned, data.tobytes()
+
+    def _ask(
+        self, callback: Callback, arrays: Sequence[Array], most_bytes: int
+    ) -> tuple[CallbackResult, Array]:
+        id, outcomes = next(self._ids), SimpleQueue[_Outcome]()
+        self._waiting[id] = most_bytes, outcomes
         try:
             if self._session.closed:
                 raise Cancelled("the client has gone")
             self._session.replies.post(Reply(id=id, callback=callback), arrays)
             self._session.replies.flush()
-            answer = answers.get()
+            outcome = outcomes.get()
         finally:
             del self._waiting[id]
-        if isinstance(answer, Error):
-            raise RuntimeError(f"{_RAISED}{answer}")
-        return tuple(answer)
+        if isinstance(outcome, Error):
+            raise RuntimeError(f"{_RAISED}{outcome}")
+        return outcome
 
     def take_result(self, command: Command, data: memoryview) -> None:
         if (waiting := self._waiting.get(command.id)) is None:
             raise InvalidArgument(f"no callback with id {command.id} is waiting for a result")
-        specs, answers = waiting
+        most_bytes, outcomes = waiting
+        result, size = command.callback_result, command.data_size + command.more_size
         try:
-            if command.callback_result.HasField("failure"):
-                raise errors.from_wire(command.callback_result.failure)
-            all_bytes = TensorSpec([sum(spec.nbytes for spec in specs)], np.uint8)
+            if result.HasField("failure"):
+                raise errors.from_wire(result.failure)
+            if size > most_bytes:
+                raise InvalidArgument(f"it returned {size} bytes, but may return {most_bytes}")
             self._session.uploads.receive(
-                command, data, all_bytes, lambda raw: answers.put(framing.unpack(specs, raw.data))
+                command, data, TensorSpec([size], np.uint8), lambda raw: outcomes.put((result, raw))
             )
         except Error as error:
-            answers.put(error)
+            outcomes.put(error)
 
     def close(self) -> None:
-        for _, answers in self._waiting.copy().values():
-            answers.put(Cancelled("the client has gone"))
+        for _, outcomes in self._waiting.copy().values():
+            outcomes.put(Cancelled("the client has gone"))
 
 
 def without_server_frames(error: Error) -> Error:

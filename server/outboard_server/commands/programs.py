@@ -14,16 +14,15 @@ from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_proto.v1.programs_pb2 import Compile, Execute
-from outboard_server.commands.callbacks import HostCallbacks, without_server_frames
+from outboard_server.commands.callbacks import Callbacks, without_server_frames
 from outboard_server.store import Job
 from outboard_server.tensors import READY, Buffer, Tensor
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.options import read_options
+from outboard_server.xla.programs import MAX_PROGRAM_BYTES
 
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
-
-MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
 
 
 class ProgramCommands:
@@ -33,7 +32,7 @@ class ProgramCommands:
         self._replies = session.replies
         self._executables: dict[int, Executable | None] = {}  # None while it compiles
         self._last_in_lane: dict[int, Job] = {}
-        self.callbacks = HostCallbacks(session)
+        self.callbacks = Callbacks(session)
         self.handlers: dict[str | None, Handler] = {
             "compile": self._compile,
             "execute": self._execute,
@@ -81,15 +80,14 @@ class ProgramCommands:
         same_jaxlib = session.hello.jaxlib_version == session.backend.jaxlib_version
         try:
             options = read_options(request.options, session.backend, same_jaxlib)
+            ask = functools.partial(self.callbacks.ask_partitioner, id)
             executable, optimized = session.host.compiler.compile(
-                code.tobytes(), options, request.format
+                code.tobytes(), options, request.format, ask
             )
-            if executable.callbacks:
-                executable = executable.with_callbacks(self.callbacks.stubs(id, executable))
         except Error as error:
             with session.lock:
                 self._executables.pop(id, None)
-            self._replies.post_outcome(id, error)
+            self._replies.post_outcome(id, without_server_frames(error))
             return
         with session.lock:
             if id in self._executables:  # else the client gave up on it
@@ -196,8 +194,8 @@ class ProgramCommands:
             # The outputs stay pending to the end. Were they given to XLA earlier, a dependent
             # execution could block the very thread that must read the callback's result.
             try:
-                outputs, wait = executable.run_tracked(arguments)
-                wait()
+                callback = functools.partial(self.callbacks.call_host, completion)
+                outputs = executable.run_with_callbacks(arguments, callback)
             except Error as error:
                 with session.lock:
                     store.abort(job, without_server_frames(error))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from jax._src.interpreters import pxla
 from jaxlib import xla_client
 
-from outboard_proto import dtypes, properties
+from outboard_proto import dtypes, properties, versions
 from outboard_proto.errors import InvalidArgument, Unimplemented
 from outboard_proto.formats import xla_pb2
 from outboard_proto.shapes import TensorSpec
@@ -18,57 +17,37 @@ from outboard_proto.v1.programs_pb2 import Compiled
 from outboard_server.tensors import Buffer, Tensor, tensor_type
 from outboard_server.xla.backend import Backend, aval
 from outboard_server.xla.errors import translate
+from outboard_server.xla.instances import HostCallback, Instance
 from outboard_server.xla.options import Options
-from outboard_server.xla.programs import CallbackSite, Program
-
-HostCallback = Callable[..., tuple[Any, ...]]
+from outboard_server.xla.programs import Program
 
 
-def compile_program(program: Program, options: Options, backend: Backend) -> Executable:
+def compile_program(program: Program, options: Options, backend: Backend) -> Instance:
     """Blocks for as long as XLA takes, without the GIL."""
+    instance = Instance(program.callbacks, backend)
     devices = xla_client.DeviceList(tuple(map(backend.device, options.device_ids)))
     try:
-        callbacks = host_callbacks(program.callbacks, [_unbound] * len(program.callbacks), backend)
-        loaded = backend.client.compile_and_load(
-            program.module, devices, options.for_jaxlib(), callbacks
+        instance.loaded = backend.client.compile_and_load(
+            program.module, devices, options.for_jaxlib(), instance.stubs
         )
-        return Executable(loaded, program, options, backend)
     except Exception as error:
         raise translate(error) from None
-
-
-def host_callbacks(
-    sites: Sequence[CallbackSite | None], functions: Sequence[HostCallback], backend: Backend
-) -> list[Any]:
-    """Wrap for jaxlib those functions that a program reaches through send and recv."""
-    return [
-        backend.client.make_python_callback_from_host_send_and_recv(
-            function,
-            [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.sent],
-            [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.results],
-            site.send_channels,
-            site.recv_channels,
-            _never_serialize,
-        )
-        if site and site.send_channels
-        else function
-        for site, function in zip(sites, functions, strict=True)
-    ]
-
-
-def _never_serialize(function: HostCallback) -> bytes:
-    raise RuntimeError("a host callback belongs to one session")
-
-
-def _unbound(*_: Any) -> tuple[Any, ...]:
-    raise RuntimeError("this host callback belongs to no session")
+    return instance
 
 
 class Executable:
-    """Immutable, and shared by every session that compiled the same program."""
+    """Thread-safe, and shared by every session that compiled the same program."""
 
-    def __init__(self, loaded: Any, program: Program, options: Options, backend: Backend) -> None:
-        self._loaded = loaded
+    def __init__(
+        self,
+        instance: Instance,
+        program: Program,
+        options: Options,
+        backend: Backend,
+        compile_again: Callable[[], Instance],
+    ) -> None:
+        self._loaded = loaded = instance.loaded
+        self._idle_instances = [instance]
         self._options = options
         self._backend = backend
         self._devices = tuple(loaded.local_devices())
@@ -103,6 +82,11 @@ class Executable:
             for spec, kind in outputs
         ]
         self._handlers = self._result_handlers()
+        # jaxlib 0.10 crashes when it serializes a program that returns a token.
+        is_serializable = versions.numbers(backend.jaxlib_version) >= (0, 11) or not any(
+            shape.is_token() for shape in results
+        )
+        self._compile_again = None if is_serializable else compile_again
         self.description = Compiled(
             name=hlo.name,
             fingerprint=loaded.fingerprint or b"",
@@ -135,20 +119,6 @@ class Executable:
             sharding = self._backend.sharding(type.memory)
             handlers[type] = pxla.global_aval_to_result_handler(aval(type.spec), sharding, True)
         return [handlers[type] for type in self.output_types]
-
-    def with_callbacks(self, callbacks: Sequence[HostCallback]) -> Executable:
-        """Load the same machine code again, for one session's callbacks. Nothing is compiled."""
-        client, twin = self._backend.client, copy.copy(self)
-        try:
-            twin._loaded = client.deserialize_executable(
-                client.serialize_executable(self._loaded),
-                xla_client.DeviceList(self._devices),
-                self._options.for_jaxlib(),
-                host_callbacks(self.callbacks, callbacks, self._backend),
-            )
-        except Exception as error:
-            raise translate(error) from None
-        return twin
 
     def anonymous_program(self) -> bytes:
         """The optimized program, without the source files of whoever compiled it first."""
@@ -188,8 +158,45 @@ class Executable:
 
     def run_tracked(self, buffers: list[Buffer]) -> tuple[list[Buffer], Callable[[], None]]:
         """As `run`, with a function that blocks until the program has ended."""
+        return self._run_tracked(self._loaded, buffers)
+
+    def run_with_callbacks(self, buffers: list[Buffer], callback: HostCallback) -> list[Buffer]:
+        """Block until the program has ended."""
         try:
-            results = self._loaded.execute_sharded(self._arguments(buffers), with_tokens=True)
+            instance = self._idle_instances.pop()
+        except IndexError:
+            instance = self._another_instance()
+        is_idle = len(self._devices) == 1  # after a failure, other devices may still be running
+        try:
+            with instance.calling(callback):
+                outputs, wait = self._run_tracked(instance.loaded, buffers)
+                wait()
+            is_idle = True
+        finally:
+            if is_idle:
+                self._idle_instances.append(instance)
+        return outputs
+
+    def _another_instance(self) -> Instance:
+        if self._compile_again is not None:
+            return self._compile_again()
+        client, instance = self._backend.client, Instance(self.callbacks, self._backend)
+        try:
+            instance.loaded = client.deserialize_executable(
+                client.serialize_executable(self._loaded),
+                xla_client.DeviceList(self._devices),
+                self._options.for_jaxlib(),
+                instance.stubs,
+            )
+        except Exception as error:
+            raise translate(error) from None
+        return instance
+
+    def _run_tracked(
+        self, loaded: Any, buffers: list[Buffer]
+    ) -> tuple[list[Buffer], Callable[[], None]]:
+        try:
+            results = loaded.execute_sharded(self._arguments(buffers), with_tokens=True)
             token = results.consume_token()
             outputs = self._outputs(results)
         except Exception as error:

@@ -19,18 +19,14 @@ from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.xla.errors import translate
 
+MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
 MAX_CALLBACKS = 1 << 16
 
 _BYTECODE = b"ML\xefR"
 _CALLBACK = re.compile(r"xla_ffi(_partitioned)?_python_[cg]pu_callback")
-# These calls hold addresses in the client's process, which XLA would follow in the server's.
-_NEEDS_POINTERS = {
-    "CustomSPMDPartitioning": "custom_partitioning calls Python while XLA compiles; use shard_map",
-    "InspectSharding": "inspect_array_sharding calls Python while XLA compiles; "
-    "read lower().compile().output_shardings",
-    "xla_buffer_python_cpu_callback": "buffer_callback needs device pointers; use pure_callback",
-    "xla_buffer_python_gpu_callback": "buffer_callback needs device pointers; use pure_callback",
-}
+INSPECT_SHARDING = "InspectSharding"
+_CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
+_BUFFER_CALLBACK = re.compile(r"xla_buffer_python_[cg]pu_callback.*")
 _DTYPES = {
     "i1": "bool",
     "bf16": "bfloat16",
@@ -55,6 +51,7 @@ class Program:
     key: bytes = b""  # equal for programs that differ only in file names and line numbers
     has_effects: bool = False
     callbacks: list[CallbackSite | None] = field(default_factory=list)  # None: optimized away
+    partitioner_calls: list[Any] = field(default_factory=list)
 
 
 def read_program(code: bytes, format: int = Compile.FORMAT_MLIR) -> Program:
@@ -130,8 +127,13 @@ def _without_locations(module: Any) -> bytes:
 def _inspect_custom_call(operation: Any, program: Program) -> None:
     attributes = operation.attributes
     target = attributes["call_target_name"].value
-    if target in _NEEDS_POINTERS:
-        raise Unimplemented(f"this cannot work on a remote device: {_NEEDS_POINTERS[target]}")
+    if _BUFFER_CALLBACK.fullmatch(target):
+        raise Unimplemented(
+            "buffer_callback needs pointers to device memory, which is in the server's process; "
+            "use pure_callback or io_callback"
+        )
+    if target in (INSPECT_SHARDING, _CUSTOM_PARTITIONING):
+        program.partitioner_calls.append(operation)
     if "has_side_effect" in attributes and attributes["has_side_effect"].value:
         program.has_effects = True
     if _CALLBACK.fullmatch(target):

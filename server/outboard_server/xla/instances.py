@@ -1,0 +1,59 @@
+"""A loaded program whose host callbacks go to whichever execution is using it.
+
+jaxlib binds callbacks when it loads a program, and does not tell them which execution is calling.
+So one instance serves one execution at a time, and any session may use it next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jaxlib import xla_client
+
+from outboard_server.xla.backend import Backend
+from outboard_server.xla.programs import CallbackSite
+
+HostCallback = Callable[[int, CallbackSite, Sequence[Any]], tuple[Any, ...]]
+"""Takes a callback's index, its site and its arguments, with None for a token."""
+
+
+class Instance:
+    loaded: Any
+
+    def __init__(self, sites: Sequence[CallbackSite | None], backend: Backend) -> None:
+        # The stubs see this list and not the instance, which jaxlib would then keep alive.
+        self._callers: list[HostCallback] = []
+        self.stubs = [
+            _stub(functools.partial(_forward, self._callers, index, site), site, backend)
+            for index, site in enumerate(site or CallbackSite() for site in sites)
+        ]
+
+    @contextlib.contextmanager
+    def calling(self, callback: HostCallback) -> Iterator[None]:
+        self._callers.append(callback)
+        try:
+            yield
+        finally:
+            self._callers.clear()
+
+
+def _forward(
+    callers: list[HostCallback], index: int, site: CallbackSite, *arguments: Any
+) -> tuple[Any, ...]:
+    return callers[0](index, site, arguments)
+
+
+def _stub(function: Callable[..., Any], site: CallbackSite, backend: Backend) -> Any:
+    if not site.send_channels:
+        return function
+    return backend.client.make_python_callback_from_host_send_and_recv(
+        function,
+        [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.sent],
+        [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.results],
+        site.send_channels,
+        site.recv_channels,
+        lambda function: b"",  # jaxlib wants a way to serialize it, but each load brings its own
+    )
