@@ -8,10 +8,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from outboard.eager.knowledge import Kind, kind_of
-from outboard.eager.link import Lease
+from outboard.eager.link import Lease, check_text
 from outboard.eager.tensors import RemoteTensor
 from outboard.wire.receivers import Receiver
-from outboard_proto.errors import Error, InvalidArgument
+from outboard_proto.errors import Error
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.ops_pb2 import GetProgress, OpenCheckpoint, ReadCheckpoint
 from outboard_proto.v1.outboard_pb2 import Command, Reply
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from outboard.eager.session import Session
 
+_MAX_PATH_LENGTH = 4096
 POLL_SECONDS = 0.25
 """A load that ends sooner shows no progress."""
 
@@ -34,7 +35,9 @@ class Checkpoint:
         self.path = path
         self._session = session
         self._lease = Lease(session._link)
-        reply = session._link.ask(self._lease.id, open_checkpoint=OpenCheckpoint(path=_text(path)))
+        reply = session._link.ask(
+            self._lease.id, open_checkpoint=OpenCheckpoint(path=check_text(path, _MAX_PATH_LENGTH))
+        )
         specs = dict(zip(reply.names, map(TensorSpec.from_wire, reply.specs), strict=True))
         self.specs: Mapping[str, TensorSpec] = MappingProxyType(specs)
 
@@ -47,7 +50,9 @@ class Checkpoint:
         device = session._device_id(device)
         kind = kind_of(spec) if spec else Kind(is_exact=False)
         tensor = RemoteTensor(session, session._stream.new_ids(), device, kind)
-        request = ReadCheckpoint(checkpoint=self._lease.id, name=_text(name), device=device)
+        request = ReadCheckpoint(
+            checkpoint=self._lease.id, name=check_text(name, _MAX_PATH_LENGTH), device=device
+        )
         session._link.tell(tensor._id, read_checkpoint=request)
         if spec is None:
             tensor.wait()  # for the server's reason, and the names that it suggests
@@ -138,13 +143,3 @@ class _Bar:
     def close(self) -> None:
         if self._bar is not None and not self._bar.disable:
             self._bar.stop()
-
-
-def _text(name: str) -> str:
-    try:
-        str.encode(name)
-    except (TypeError, UnicodeError):
-        raise InvalidArgument(
-            f"a path or a tensor's name is Unicode text, unlike {name!r}"
-        ) from None
-    return name

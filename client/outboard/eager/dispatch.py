@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from outboard.eager.context import context
 from outboard.eager.devices import CustomDevice, CustomTensor
 from outboard.eager.knowledge import Kind
+from outboard.eager.link import OPERATION_BYTES, STRIDE_BYTES
 from outboard.eager.operations import Operation
 from outboard.eager.tensors import DTYPE, RemoteTensor, Tensor
 from outboard.wire.receivers import Receiver
@@ -98,9 +99,13 @@ def run_eagerly(
         outputs = [RemoteTensor(session, first, device, kinds[0])]
     else:
         outputs = [RemoteTensor(session, id, device, kind) for id, kind in enumerate(kinds, first)]
+    link = session._link
     if operation.has_effects:
-        session._link.has_effects = True
+        link.has_effects = True
     stream.send(command)
+    link.stride += OPERATION_BYTES
+    if link.stride >= STRIDE_BYTES:
+        link.pace(first if count else None)
     if is_new and all(tensor._kind.is_settled for tensor in inputs):
         for id, kind in enumerate(kinds, first):
             question = OpCommand(describe=Describe(tensor=id, need=DTYPE))

@@ -17,14 +17,14 @@ from outboard.eager.devices import CustomDevice
 from outboard.eager.dispatch import Place
 from outboard.eager.functions import Function
 from outboard.eager.knowledge import Results, kind_of
-from outboard.eager.link import Link
+from outboard.eager.link import Link, check_text
 from outboard.eager.operations import Operation
 from outboard.eager.operators import Operators
 from outboard.eager.parallel import ParallelDevice
 from outboard.eager.programs import Program
 from outboard.eager.signatures import Signature
 from outboard.eager.tensors import PendingTensor, RemoteTensor, Tensor
-from outboard.eager.variables import Variable, VariableInfo, check_name
+from outboard.eager.variables import Variable, VariableInfo
 from outboard_proto.dtypes import DType
 from outboard_proto.errors import AlreadyExists, InvalidArgument, NotFound
 from outboard_proto.framing import Array
@@ -141,7 +141,7 @@ class Session:
         """Trace `body` once. Each input is a `TensorSpec`, an example, or a nest of them."""
         if name is None:
             return Function(self, body, inputs, getattr(body, "__name__", "function"), options)
-        check_name(name)
+        check_text(name)
         if name in self._functions or name in self._signatures:
             raise AlreadyExists(f"there is already a function or an op named {name!r}")
         self._functions[name] = function = Function(self, body, inputs, name, options)
@@ -162,8 +162,8 @@ class Session:
         device: int | None = None,
     ) -> Variable:
         """A handle. Its dtype defaults to that of `value`, which is assigned, or the stored one."""
-        check_name(container)
-        check_name("" if name is None else name)
+        check_text(container)
+        check_text("" if name is None else name)
         if value is not None:
             value = self._as_tensor(value, dtype, device)
             dtype = value.dtype if dtype is None else dtype
@@ -183,7 +183,7 @@ class Session:
 
     def variables(self, container: str | None = None) -> list[VariableInfo]:
         """The server's named variables, in one container or in all."""
-        check_name(container or "")
+        check_text(container or "")
         return self._list_variables(container, None)
 
     def checkpoint(self, path: str | os.PathLike[str]) -> Checkpoint:
@@ -195,7 +195,7 @@ class Session:
         return context.changed(scope=(self, self._place(device)))
 
     def register_device(self, device: Device, name: str) -> Device:
-        check_name(name)
+        check_text(name)
         if name in self._custom_devices or device._session is not None:
             raise AlreadyExists(f"the custom device {device.name or name!r} is already registered")
         device.name, device._session = name, self
@@ -215,7 +215,7 @@ class Session:
 
     def _function_named(self, name: str) -> Function:
         if name not in self._functions:
-            check_name(name)
+            check_text(name)
             op = operations_pb2.Op(name=name)
             operations.explain_refusal(self, operations_pb2.Operation(op=op), 0)
         return self._functions[name]
@@ -266,6 +266,7 @@ class Session:
         tensor = RemoteTensor(self, self._stream.new_ids(), device, kind_of(spec))
         request = Upload(spec=spec.to_wire(), memory=self.devices.index(device))
         self._stream.send(Command(id=tensor._id, upload=request), [array])
+        self._link.stride += array.nbytes
         return tensor
 
     def _place(self, device: Any) -> Place:

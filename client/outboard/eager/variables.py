@@ -24,8 +24,6 @@ from outboard_proto.v1.ops_pb2 import OpenVariable, StoredVariable
 if TYPE_CHECKING:
     from outboard.eager.session import Session
 
-_MAX_NAME_LENGTH = 1024
-
 
 @dataclass(frozen=True)
 class VariableInfo:
@@ -41,13 +39,6 @@ class VariableInfo:
     def from_wire(cls, message: StoredVariable) -> Self:
         declared, spec = map(TensorSpec.from_wire, (message.declared, message.value))
         return cls(message.container, message.name, declared, spec, message.device)
-
-
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or len(name) > _MAX_NAME_LENGTH or not name.isprintable():
-        raise InvalidArgument(
-            f"a name is up to {_MAX_NAME_LENGTH} printable characters, unlike {name!r:.80}"
-        )
 
 
 class Variable(Operators):

@@ -136,7 +136,13 @@ class OpCommands:
                     reply.variables.append(entry)
             return reply
 
-        self._runs.effects.after_earlier(lambda: self._requests.answer_later(id, describe))
+        def answer() -> None:
+            self._requests.answer_later(id, describe)
+
+        if container is None or name is None:
+            self._runs.effects.after_earlier(answer)
+        else:
+            self._runs.turns.after(Key(container, name), answer)
 
 
 def _is_enough(spec: TensorSpec | None, need: int) -> bool:

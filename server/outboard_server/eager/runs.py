@@ -11,7 +11,7 @@ from outboard_proto import errors
 from outboard_proto.errors import Error, InvalidArgument
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
-from outboard_proto.v1.operations_pb2 import Operation
+from outboard_proto.v1.operations_pb2 import Access, Operation
 from outboard_proto.v1.ops_pb2 import Run
 from outboard_server import graphs
 from outboard_server.eager import routines
@@ -99,7 +99,9 @@ class Runs:
         execution.submit(inputs, self._store.declare(ids, types))
 
     def _refuse(self, id: int, operation: Operation, routine: Routine | None, error: Error) -> None:
-        count = routine.output_count if routine else 1
+        count = (
+            routine.output_count if routine else int(operation.access.action == Access.ACTION_READ)
+        )
         if operation.HasField("output_count"):
             count = min(operation.output_count, MAX_OUTPUTS)
         if routine is None:
