@@ -43,6 +43,14 @@ PEERS = {
         "outboard_jax",
         {"grpc": Configuration((*SMALL, *BULK, "generate"), env={"OUTBOARD_TRANSPORT": "grpc"})},
     ),
+    "outboard-ops": Entry(
+        "Outboard, op API",
+        "outboard_ops",
+        {
+            "ops": Configuration(SMALL + BULK),
+            "function": Configuration(("chain",), _FUNCTION),
+        },
+    ),
     "jax": Entry("Local JAX", "local_jax", {"default": Configuration((*SMALL, *BULK, "generate"))}),
     "tcp": Entry(
         "Bare TCP socket",

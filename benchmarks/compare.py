@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "peers",
         nargs="*",
-        default=["outboard", "jax", "tcp", "grpcio", "tensorflow"],
+        default=["outboard", "outboard-ops", "jax", "tcp", "grpcio", "tensorflow"],
         metavar="PEER",
         help=f"of {', '.join(PEERS)} (default: %(default)s)",
     )

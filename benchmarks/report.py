@@ -15,6 +15,7 @@ Record = dict[str, Any]  # one line from measure.py
 SPEED_COLUMNS = {
     "rtt_us": "op and fetch, µs",
     "chain_ops_per_s": "dependent ops/s",
+    "chain_calls_per_s": "dependent function calls/s",
     "step_us": "200-array step, µs",
     "put_1MiB_us": "put 1 MiB, µs",
     "get_1MiB_us": "get 1 MiB, µs",
@@ -48,6 +49,10 @@ TARGETS = [
     Target("outboard", "get_256MiB_GB_per_s", 0.8, "grpcio"),
     *(Target("outboard", column, 1.25) for column in MEMORY_COLUMNS),
     Target("outboard", "tokens_per_s", 0.9, "jax"),
+    Target("outboard-ops", "rtt_us", 1.5, "tensorflow"),
+    Target("outboard-ops", "chain_ops_per_s", 2, "tensorflow"),
+    Target("outboard-ops", "chain_calls_per_s", 2, "tensorflow"),
+    Target("outboard-ops", "step_us", 2, "tensorflow"),
 ]
 
 

@@ -81,7 +81,8 @@ def chain(peer: Peer[Any], setting: Setting) -> Figures:
         result = peer.get(x)
         rates.append(CHAIN_OPS / (perf_counter() - start))
         check(result, TINY + CHAIN_OPS)
-    return {"chain_ops_per_s": median(rates)}
+    names = ["chain_ops_per_s", "chain_calls_per_s"] if peer.calls_function else ["chain_ops_per_s"]
+    return dict.fromkeys(names, median(rates))
 
 
 def step(peer: Peer[Any], setting: Setting) -> Figures:
@@ -129,7 +130,7 @@ def transfer(peer: Peer[Any], setting: Setting) -> Figures:
     return figures
 
 
-def _status_bytes(processes: list[Path], field: str) -> int:
+def status_bytes(processes: list[Path], field: str) -> int:
     texts = [(process / "status").read_text() for process in processes]
     return sum(int(kib) << 10 for text in texts for kib in re.findall(rf"{field}:\s*(\d+)", text))
 
@@ -150,10 +151,10 @@ def memory(peer: Peer[Any], setting: Setting) -> Figures:
         for side, processes in sides.items():
             for process in processes:
                 (process / "clear_refs").write_text("5")  # resets the high-water mark
-            before[side] = _status_bytes(processes, "VmRSS")
+            before[side] = status_bytes(processes, "VmRSS")
         result = action()
         for side, processes in sides.items():
-            extra = _status_bytes(processes, "VmHWM") - before[side]
+            extra = status_bytes(processes, "VmHWM") - before[side]
             figures[f"{name}_{side}_memory"] = max(extra, 0) / value.nbytes
         return result
 

@@ -22,6 +22,7 @@ class Peer(ABC, Generic[H]):
     """A remote float32 array service; H is its handle to a remote array."""
 
     packages: tuple[str, ...] = ()  # distributions whose versions are reported
+    calls_function = False  # whether `add_one` calls a traced function, and not an op
 
     @abstractmethod
     def serve(self, scratch: Path) -> contextlib.AbstractContextManager[int | None]:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -13,22 +10,7 @@ import numpy as np
 
 from peers import local_jax
 from peers.interface import Array
-from peers.servers import HOST, server_process
-
-
-@contextlib.contextmanager
-def outboard_server(scratch: Path) -> Iterator[int]:
-    """Run `outboard serve`, and point this process's OUTBOARD_ADDRESS at it."""
-    address = scratch / "address"
-    argv = [
-        *(sys.executable, "-m", "outboard", "serve"),
-        *("--listen", f"{HOST}:0"),
-        *("--address-file", str(address)),
-        *("--state-dir", str(scratch / "state")),
-    ]
-    with server_process(argv, scratch, address.exists) as pid:
-        os.environ["OUTBOARD_ADDRESS"] = address.read_text().strip()
-        yield pid
+from peers.servers import outboard_server
 
 
 class Client(local_jax.Client):

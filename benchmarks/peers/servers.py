@@ -80,3 +80,19 @@ def module_server(
         f"import {module}; {module}.serve_forever({port}, *{arguments!r})"
     )
     return server_process([sys.executable, "-c", code], scratch, lambda: _listening(port))
+
+
+@contextlib.contextmanager
+def outboard_server(scratch: Path, *arguments: str) -> Iterator[int]:
+    """Run `outboard serve`, and point this process's OUTBOARD_ADDRESS at it."""
+    address = scratch / "address"
+    argv = [
+        *(sys.executable, "-m", "outboard", "serve"),
+        *("--listen", f"{HOST}:0"),
+        *("--address-file", str(address)),
+        *("--state-dir", str(scratch / "state")),
+        *arguments,
+    ]
+    with server_process(argv, scratch, address.exists) as pid:
+        os.environ["OUTBOARD_ADDRESS"] = address.read_text().strip()
+        yield pid

@@ -32,7 +32,7 @@ class Client(Peer[Any]):
     packages = ("tensorflow-cpu",)
 
     def __init__(self, asynchronous: bool = False, function: bool = False, xla: bool = False):
-        self._asynchronous, self._function, self._xla = asynchronous, function, xla
+        self._asynchronous, self.calls_function, self._xla = asynchronous, function, xla
         self._port = free_port()
         self._scope = contextlib.ExitStack()
 
@@ -48,7 +48,7 @@ class Client(Peer[Any]):
         tf.config.experimental_connect_to_cluster(_cluster(self._port))
         tf.config.experimental.set_synchronous_execution(not self._asynchronous)
         self._scope.enter_context(tf.device(DEVICE))
-        if self._function:
+        if self.calls_function:
             self._add_one = self._compile(lambda x: x + 1, tf.TensorSpec(None))
         else:
             one = self.put(np.ones((), np.float32))
