@@ -4,7 +4,7 @@ SOURCES := pyproject.toml setup.py client/outboard/plugin/_edge.pyx \
 	$(wildcard client/outboard/plugin/edge/*.pxi)
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs test-model test-slow test-tensorflow clean
+.PHONY: demo test lint stubs test-model test-slow test-tensorflow test-ecosystem clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/outboard run examples/train_transformer.py
@@ -25,11 +25,12 @@ stubs: .venv/ready
 test-model test-slow: test-%: .venv/ready
 	$(BIN)/pytest -q -m $*
 
-test-tensorflow: test-%: .venv-%/ready
+test-tensorflow test-ecosystem: test-%: .venv-%/ready
 	.venv-$*/bin/pytest -q -m $*
 
 .venv/ready: EXTRAS = [dev,examples]
 .venv-tensorflow/ready: EXTRAS = [test,tensorflow]
+.venv-ecosystem/ready: EXTRAS = [test,ecosystem]
 
 %/ready: $(SOURCES)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

@@ -1,6 +1,7 @@
 """Real servers and clients, each in a process of its own.
 
-OUTBOARD_TEST_PLATFORM=gpu runs the tests against a GPU server.
+OUTBOARD_TEST_PLATFORM=gpu runs the tests against a GPU server, and OUTBOARD_TEST_SERVER_PYTHON
+against servers from another environment, with another jaxlib.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from outboard_proto import addresses
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 
 PLATFORM = os.environ.get("OUTBOARD_TEST_PLATFORM", "cpu")
+SERVER_PYTHON = os.environ.get("OUTBOARD_TEST_SERVER_PYTHON", sys.executable)
 OUTBOARD = [sys.executable, "-m", "outboard"]
 REPOSITORY = Path(__file__).parents[1]
 
@@ -25,6 +27,11 @@ def environment(**overrides):
     ours = ("OUTBOARD_", "JAX_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return kept | {name: str(value) for name, value in overrides.items()}
+
+
+def search_path(folder):
+    """A PYTHONPATH that adds a folder to the present one."""
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 def eventually(check, seconds=30):
@@ -46,7 +53,16 @@ class Server:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [
-                    *(*OUTBOARD, "serve", "--listen", listen, "--platform", platform),
+                    *(
+                        SERVER_PYTHON,
+                        "-m",
+                        "outboard",
+                        "serve",
+                        "--listen",
+                        listen,
+                        "--platform",
+                        platform,
+                    ),
                     *("--address-file", self.address_file, *map(str, arguments)),
                 ],
                 env=environment(**self.home, **(env or {})),

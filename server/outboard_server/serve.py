@@ -7,7 +7,7 @@ import dataclasses
 import gc
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from outboard_server.files import write_private
 from outboard_server.host import MAX_SESSIONS, Host
 from outboard_server.tokens import owner_token
 from outboard_server.xla.backend import open_backend
+from outboard_server.xla.ffi import load_handlers
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Settings:
     data_dir: Path | None = None
     platform: str | None = None
     cpu_devices: int | None = None
+    ffi: Sequence[str] = ()
 
 
 @contextlib.contextmanager
@@ -67,6 +69,8 @@ def running(settings: Settings) -> Iterator[Address]:
     )
     address = dataclasses.replace(_bind(server, settings.listen), token=token)
     host = Host(open_backend(settings.platform, settings.cpu_devices), settings.data_dir)
+    for source in settings.ffi:
+        load_handlers(source, host.backend.platform)
     server.add_generic_rpc_handlers([service.handlers(host)])
     reflection.enable_server_reflection([rpc.SERVICE, reflection.SERVICE_NAME], server)
     devices = host.backend.description.devices

@@ -43,6 +43,7 @@ class Job:
     outputs: Sequence[Tensor]
     start: Callable[[Job], None]
     on_failure: Callable[[Error], None] | None = None
+    fallbacks: Sequence[tuple[Tensor, Buffer]] = ()  # outputs that take these rather than fail
     after: Job | None = None  # must end first, well or badly
     successor: Job | None = None
     missing: int = 0
@@ -162,6 +163,9 @@ class TensorStore:
     def abort(self, job: Job, error: Error) -> None:
         if job.ended:
             return
+        for tensor, buffer in job.fallbacks:
+            if tensor.state is PENDING:
+                self._attach(tensor, tensor.type, buffer)
         for tensor in job.outputs:
             if tensor.state is PENDING:
                 self._fail(tensor, error)

@@ -1,7 +1,6 @@
 """The `outboard` command, as users type it."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,16 @@ import psutil
 import pytest
 
 import outboard
-from servers import OUTBOARD, PLATFORM, REPOSITORY, Server, environment, eventually, run_command
+from servers import (
+    OUTBOARD,
+    PLATFORM,
+    REPOSITORY,
+    Server,
+    environment,
+    eventually,
+    run_command,
+    search_path,
+)
 
 REPORT = """
 import sys, jax
@@ -45,7 +53,7 @@ def test_run_passes_on_arguments_and_the_exit_code(script):
 def test_run_uses_the_configured_server_for_a_module_or_a_command(script, four_device_server):
     variables = {
         "OUTBOARD_ADDRESS": four_device_server.address,
-        "PYTHONPATH": os.pathsep.join([str(script.parent), *sys.path]),
+        "PYTHONPATH": search_path(script.parent),
     }
     for program in (["-m", "report"], ["--", sys.executable, script]):
         result = outboard_command("run", *program, "--x", **variables)

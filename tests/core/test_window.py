@@ -1,5 +1,6 @@
-"""The bound on run-ahead, without threads."""
+"""The bound on run-ahead and the queue behind it, without threads."""
 
+from outboard.wire.outbox import PythonOutbox
 from outboard.wire.window import COMMAND_BYTES, WINDOW_BYTES, Window
 
 
@@ -31,3 +32,9 @@ def test_a_held_command_keeps_later_ones_counted():
     window.let_go(5)
     window.acknowledge(2)
     assert not window.is_full()
+
+
+def test_a_closed_outbox_never_waits():
+    outbox = PythonOutbox()
+    outbox.close(None)
+    assert [outbox.take(None) for _ in range(3)] == [[], [], []]

@@ -108,7 +108,7 @@ def test_donating_an_array_that_is_also_read_is_refused_and_loses_nothing():
 
 def test_a_compile_error_has_xlas_message_and_the_session_goes_on():
     call = jax.ffi.ffi_call("no_such_target", jax.ShapeDtypeStruct((2,), jnp.float32))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="no_such_target"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)no_such_target.*serve --ffi"):
         call(jnp.ones(2)).block_until_ready()
     assert float(jnp.ones(2).sum()) == 2
 

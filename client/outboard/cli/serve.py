@@ -60,6 +60,16 @@ def serve(
             show_default=False,
         ),
     ] = None,
+    ffi: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="OUTBOARD_FFI",
+            metavar="TARGET=LIBRARY:SYMBOL",
+            help="Load an XLA FFI handler, or import a Python module that registers some. "
+            "May be repeated.",
+            show_default=False,
+        ),
+    ] = None,
     lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
@@ -83,6 +93,7 @@ def serve(
             data_dir=data_dir,
             platform=platform and platform.value,
             cpu_devices=cpu_devices,
+            ffi=ffi or (),
         )
         stop_causes = [_stop_signals()]
         address = stack.enter_context(running(settings))

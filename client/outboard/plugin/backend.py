@@ -7,13 +7,15 @@ would carry on with the local CPU. So this fills JAX's table of backends just be
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jaxlib
-from jax._src import dispatch, xla_bridge
+from jax._src import compiler, dispatch, xla_bridge
 from jax.extend.backend import clear_backends
 from jaxlib import xla_client
 
@@ -73,6 +75,29 @@ def _hook_into_jax() -> None:
     # for plugins, and then it has yet to call the second.
     for name in ("_discover_and_register_pjrt_plugins", "register_pjrt_plugin_factories_from_env"):
         setattr(xla_bridge, name, functools.partial(_then_fill_table, getattr(xla_bridge, name)))
+    os.register_at_fork(after_in_child=_guard_forked_child)
+
+
+def _guard_forked_child() -> None:
+    """The child lacks jaxlib's pools of threads, and would wait for them to compile or to exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([server, *xla_bridge._backends.values()]))
+    compile = compiler.compile_or_get_cached
+
+    def checked(backend: Any, *arguments: Any, **options: Any) -> Any:
+        if server is not None and backend is server.backend:
+            with _as_jax_error():
+                server.client.stream.check()
+        return compile(backend, *arguments, **options)
+
+    compiler.compile_or_get_cached = checked  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def _as_jax_error() -> Iterator[None]:
+    try:
+        yield
+    except errors.Error as error:
+        raise jax.errors.JaxRuntimeError(f"{errors.code_name(error)}: {error}") from None
 
 
 def _then_fill_table(original: Callable[[], None]) -> None:
@@ -80,10 +105,11 @@ def _then_fill_table(original: Callable[[], None]) -> None:
     with xla_bridge._backend_lock:
         if _address is not None and not xla_bridge._backends:
             try:
-                _fill_table(_address)
-            except errors.Error as error:
-                xla_bridge._plugins_registered = True
-                raise jax.errors.JaxRuntimeError(f"{errors.code_name(error)}: {error}") from None
+                with _as_jax_error():
+                    _fill_table(_address)
+            except BaseException:
+                xla_bridge._plugins_registered = True  # or the next attempt loads them all again
+                raise
 
 
 def _fill_table(address: str) -> None:

@@ -44,7 +44,6 @@ class RemoteExecutable:
         try:
             command = Command(id=self.id, compile=self._request)
             stream.send(command, [np.frombuffer(self._code, np.uint8)], answer)
-            # On this thread, the rules see the same JAX settings as they would locally.
             while (reply := answer.wait()).HasField("callback"):
                 callbacks.reply(reply.id, functools.partial(self._partition, reply, just_lowered))
         except BaseException:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import socket
+import stat
+from pathlib import Path
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -59,6 +64,16 @@ class Channel:
     def close(self) -> None:
         self._channel.close()
 
+    def let_go_of_sockets(self) -> None:
+        """In a forked child, whose copy would keep the session open after its parent had died."""
+        peer = self.address.path or self.address.port
+        with Path(os.devnull).open() as nothing:
+            for entry in list(Path("/dev/fd").iterdir()):
+                descriptor = int(entry.name)
+                with contextlib.suppress(OSError):
+                    if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _peer(descriptor) == peer:
+                        os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
     def silence(self) -> errors.Error:
         return errors.Unavailable(
             f"the Outboard server at {self.address} did not answer within {CONNECT_SECONDS} seconds"
@@ -89,3 +104,12 @@ class Channel:
         if code == errors.Unimplemented.code:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
         return errors.from_code(code, f"{where} refused this client: {cause}")
+
+
+def _peer(descriptor: int) -> str | int | None:
+    """The path or the loopback port that a socket is connected to."""
+    with socket.socket(fileno=os.dup(descriptor)) as copy:
+        peer = copy.getpeername()
+    if not isinstance(peer, tuple):
+        return str(peer)
+    return peer[1] if Address(peer[0].removeprefix("::ffff:")).is_local else None

@@ -38,14 +38,14 @@ class Outbox(Protocol):
         """Return all that is queued. Releases end only a wait that has no timeout."""
 
     def close(self, error: Error, /) -> None:
-        """Wake whoever is in `take`."""
+        """From now on `take` does not wait."""
 
 
 class PythonOutbox:
     def __init__(self) -> None:
         self._items: deque[Item] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
-        self._idle = False
+        self._idle = self._closed = False
         self._next_id = 1
         self._id_lock = threading.Lock()
 
@@ -67,7 +67,7 @@ class PythonOutbox:
 
     def take(self, timeout: float | None) -> list[Item]:
         self._idle = timeout is None
-        if not (self._idle and self._items):
+        if not self._closed and not (self._idle and self._items):
             with contextlib.suppress(Empty):
                 self._bell.get(timeout=timeout)
         self._idle = False
@@ -78,4 +78,5 @@ class PythonOutbox:
         return items
 
     def close(self, error: Error) -> None:
+        self._closed = True
         self._bell.put(None)

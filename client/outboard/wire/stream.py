@@ -140,6 +140,7 @@ class CommandStream:
             "the parent, or start workers with multiprocessing's 'spawn' method"
         )
         self.outbox.close(self.failure)
+        self._channel.let_go_of_sockets()
 
     def _write(self, hello: Hello) -> None:
         take = self.outbox.take

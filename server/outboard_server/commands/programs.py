@@ -180,7 +180,9 @@ class ProgramCommands:
             if self._last_in_lane.get(lane) is job:
                 del self._last_in_lane[lane]
             if completion:
-                self._replies.post_outcome(completion, error)
+                # Without effects, the outputs alone tell of a failure, or JAX would raise it twice.
+                tells = executable.description.has_effects or not output_ids
+                self._replies.post_outcome(completion, error if tells else None)
 
         def await_end(wait: Callable[[], None]) -> None:
             try:
@@ -216,7 +218,10 @@ class ProgramCommands:
             else:
                 store.finish(job, executable.output_types, executable.run(arguments))
 
-        job = Job(inputs, store.declare(output_ids, executable.output_types), start, report)
+        outputs = store.declare(output_ids, executable.output_types)
+        job = Job(inputs, outputs, start, report)
+        # A token only orders effects. Were it to fail, so would every later ordered effect.
+        job.fallbacks = [(outputs[position], token) for position, token in executable.spare_tokens]
         if executable.callbacks:
             job.after = self._last_in_lane.get(lane)
             self._last_in_lane[lane] = job

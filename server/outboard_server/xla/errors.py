@@ -9,6 +9,11 @@ from outboard_proto import errors
 _BY_NAME = {errors.code_name(kind): kind for kind in errors.Error.__subclasses__()}
 # jaxlib has no other place for the status code than the start of the text.
 _STATUS = re.compile(r"([A-Z_]+): (.*)", re.DOTALL)
+_NO_HANDLER = re.compile("No FFI handler registered|No registered implementation for")
+_FFI_ADVICE = (
+    "\nThe program runs on the Outboard server, so its handlers must be loaded there: "
+    "start it with `outboard serve --ffi TARGET=LIBRARY:SYMBOL` or `--ffi PYTHON_MODULE`."
+)
 
 
 def translate(error: Exception) -> errors.Error:
@@ -18,7 +23,7 @@ def translate(error: Exception) -> errors.Error:
         return errors.ResourceExhausted(f"the server is out of host memory: {error}")
     match = _STATUS.match(str(error))
     if match and (kind := _BY_NAME.get(match[1])):
-        return kind(match[2])
+        return kind(match[2] + (_FFI_ADVICE if _NO_HANDLER.search(match[2]) else ""))
     if isinstance(error, ValueError | TypeError):
         return errors.InvalidArgument(str(error))
     return errors.Internal(str(error))

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax._src.interpreters import pxla
 from jaxlib import xla_client
 
@@ -20,6 +21,8 @@ from outboard_server.xla.errors import translate
 from outboard_server.xla.instances import HostCallback, Instance
 from outboard_server.xla.options import Options
 from outboard_server.xla.programs import Program
+
+_TOKEN = TensorSpec((), dtypes.TOKEN)
 
 
 def compile_program(program: Program, options: Options, backend: Backend) -> Instance:
@@ -80,6 +83,11 @@ class Executable:
             tensor_type(spec, backend.memory_of_kind(device.id, kind))
             for device in self._devices
             for spec, kind in outputs
+        ]
+        self.spare_tokens = [
+            (position, backend.put(np.empty(0, bool), type))
+            for position, type in enumerate(self.output_types)
+            if type.spec == _TOKEN
         ]
         self._handlers = self._result_handlers()
         # jaxlib 0.10 crashes when it serializes a program that returns a token.
@@ -254,7 +262,7 @@ def _leaves(shape: Any) -> Iterator[Any]:
 
 def _spec(shape: Any) -> TensorSpec:
     if shape.is_token():
-        return TensorSpec((), dtypes.TOKEN)
+        return _TOKEN
     if not shape.is_static():
         raise Unimplemented(f"a program's inputs and outputs need static shapes, unlike {shape}")
     return TensorSpec(shape.dimensions(), shape.numpy_dtype())

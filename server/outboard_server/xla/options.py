@@ -46,8 +46,10 @@ def read_options(data: bytes, backend: Backend, same_jaxlib: bool = False) -> Op
         raise InvalidArgument("the compile options are not an xla.CompileOptionsProto") from None
     if options.compile_portable_executable:
         raise Unimplemented("portable executables are not supported: name the devices instead")
-    for name in options.env_option_overrides:
-        if _NAMES_A_FILE.search(name):
+    for name, value in list(options.env_option_overrides.items()):
+        if "dump" in name and not value.HasField("string_field"):
+            del options.env_option_overrides[name]  # it only shapes a dump that will not happen
+        elif _NAMES_A_FILE.search(name):
             raise PermissionDenied(
                 f"the compile option {name!r} would read or write files on the server; "
                 "its operator can set it there, in XLA_FLAGS"

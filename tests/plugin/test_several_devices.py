@@ -1,0 +1,136 @@
+"""Sharded programs, on a server with four CPU devices."""
+
+import functools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback, serialize_executable
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.layout import Format, Layout
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from remote_jax import is_remote
+
+pytestmark = pytest.mark.usefixtures("four_remote")
+
+X = np.arange(32, dtype=np.float32).reshape(8, 4)
+
+
+def mesh(order=(0, 1, 2, 3)):
+    return Mesh(np.array(jax.devices())[list(order)].reshape(2, 2), ("a", "b"))
+
+
+def sharded(spec, order=(0, 1, 2, 3)):
+    return jax.device_put(X, NamedSharding(mesh(order), spec))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 1, 0, 2)])
+@pytest.mark.parametrize("spec", [P(), P("a"), P("b", "a"), P(("a", "b"))])
+def test_each_device_holds_its_own_part(order, spec):
+    x = sharded(spec, order)
+    y = jax.jit(lambda x: x * x.sum(), out_shardings=x.sharding, donate_argnums=0)(x)
+    assert is_remote(y)
+    assert x.is_deleted()
+    for shard in y.addressable_shards:
+        np.testing.assert_array_equal(shard.data, (X * X.sum())[shard.index])
+
+
+def test_shard_map_and_collectives():
+    @functools.partial(
+        jax.shard_map, mesh=mesh((2, 0, 3, 1)), in_specs=P("a", "b"), out_specs=P("a")
+    )
+    def swap_and_sum(block):
+        return jax.lax.psum(jax.lax.ppermute(block, "a", [(0, 1), (1, 0)]), "b")
+
+    np.testing.assert_array_equal(jax.jit(swap_and_sum)(X), np.roll(X[:, :2] + X[:, 2:], 4, 0))
+
+
+def test_pmap():
+    result = jax.pmap(lambda x: x / jax.lax.psum(x, "i"), "i")(X[4:])
+    np.testing.assert_allclose(result, X[4:] / X[4:].sum(0), rtol=1e-6)
+
+
+def test_copies_between_devices_stay_on_the_server(four_remote, monkeypatch):
+    x = jax.device_put(X, jax.devices()[0]).block_until_ready()
+    written, write = [], four_remote._call.write
+    monkeypatch.setattr(
+        four_remote._call, "write", lambda frame: write(written.append(frame) or frame)
+    )
+    y = jax.device_put(x, jax.devices()[3]).block_until_ready()
+    assert 0 < sum(map(len, written)) < X.nbytes
+    assert y.device.id == 3
+    np.testing.assert_array_equal(y, X)
+
+
+def test_memory_kinds():
+    host = NamedSharding(mesh(), P("a"), memory_kind="pinned_host")
+    x = jax.device_put(sharded(P("a")), host)
+    assert x.sharding.memory_kind == "pinned_host"
+    np.testing.assert_array_equal(x, X)
+    np.testing.assert_array_equal(jax.device_put(x, host.with_memory_kind("device")) + 1, X + 1)
+
+
+def test_a_column_major_layout():
+    format = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices()[1]))
+    y = jax.jit(lambda x: x + 1, out_shardings=format)(X)
+    assert y.format.layout.major_to_minor == (1, 0)
+    np.testing.assert_array_equal(y, X + 1)
+    np.testing.assert_array_equal(jax.device_put(X, format) * y, X * (X + 1))
+
+
+def test_callbacks_from_every_device_and_in_order():
+    blocks, wholes = [], []
+    note = functools.partial(io_callback, lambda block: blocks.append(float(block[0, 0])), None)
+    jax.shard_map(note, mesh=mesh(), in_specs=P("a", "b"), out_specs=None)(X)
+    ordered = jax.jit(
+        lambda x: io_callback(lambda v: wholes.append(v.sum()), None, x, ordered=True)
+    )
+    for factor in (1, 2):
+        ordered(sharded(P("a")) * factor)
+    jax.effects_barrier()
+    assert (sorted(blocks), wholes) == ([0, 2, 16, 18], [X.sum(), 2 * X.sum()])
+
+
+def test_inspect_array_sharding():
+    seen, x = [], sharded(P("b", "a"))
+    jax.jit(lambda x: jax.debug.inspect_array_sharding(x * 2, callback=seen.append))(x)
+    (sharding,) = seen
+    assert sharding.is_equivalent_to(x.sharding, 2)
+
+
+def cumulative_sum(rule):
+    function = custom_partitioning(lambda x: jnp.cumsum(x, 1))
+    function.def_partition(partition=rule, sharding_rule="i j -> i j")
+    return jax.jit(function)
+
+
+def test_custom_partitioning():
+    shapes = []
+
+    def by_rows(mesh, operands, result):
+        def on_each_device(block):
+            shapes.append(block.shape)
+            return jnp.cumsum(block, 1)
+
+        rows = NamedSharding(mesh, P("a"))
+        return mesh, on_each_device, rows, (rows,)
+
+    np.testing.assert_array_equal(cumulative_sum(by_rows)(sharded(P("a"))), X.cumsum(1))
+    assert shapes == [(4, 4)]
+
+
+def test_an_exception_in_a_partition_rule_reaches_the_caller():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="ZeroDivisionError"):
+        cumulative_sum(lambda *_: 1 / 0)(sharded(P("a")))
+    assert float(sharded(P("a")).sum()) == X.sum()
+
+
+def test_a_sharded_executable_survives_serialization():
+    x = sharded(P("a"))
+    compiled = jax.jit(lambda x: x @ x.T).lower(x).compile()
+    payload = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
+    np.testing.assert_array_equal(serialize_executable.deserialize_and_load(*payload)(x), X @ X.T)
