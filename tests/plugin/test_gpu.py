@@ -54,7 +54,7 @@ PROGRAMS = {
         def kernel(x, y, out):
             out[...] = x[...] * 2 + y[...]
         x = jnp.arange(1024.0)
-        call = pl.pallas_call(kernel, jax.typeof(x), compiler_params=mosaic_gpu.CompilerParams())
+        call = mosaic_gpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype))
         np.testing.assert_array_equal(call(x, x), np.arange(1024) * 3)
     """,
 }

@@ -50,11 +50,11 @@ def test_the_server_groups_sends_and_recvs_into_callbacks():
     assert described == [
         (["float32[2]", "int32[]"], ["float32[2]", "int32[]"]),
         (["float32[1]"], ["float32[]"]),  # JAX's stand-ins for no arguments and no results
-        (["float32[2]"], []),
+        (["float32[2]"], ["float32[]"]),
         (["float32[2]"], ["int32[]"]),
     ]
     ids = [id for site in program.callbacks for id in site.send_channels + site.recv_channels]
-    assert ids == list(range(ids[0], ids[0] + 9))
+    assert ids == list(range(ids[0], ids[0] + 10))
     assert program.has_effects
 
 

@@ -10,7 +10,9 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -127,5 +129,18 @@ def _fill_table(address: str) -> None:
             f"jax_platform_name asks for a CPU, but the server at {server.client.stream.address} "
             f"has {platform}; unset that option, or unset OUTBOARD_ADDRESS"
         )
+    if library_versions := server.client.platform.library_versions:
+        _lower_for(library_versions)
     xla_bridge._default_backend = server.backend
     xla_bridge._backends.update(backends | {_NAME: server.backend})
+
+
+def _lower_for(library_versions: Mapping[str, int]) -> None:
+    """Have JAX see the server's CUDA libraries, where it would look for this machine's."""
+    getters = {
+        f"{name}_get_version": functools.partial(int, version)
+        for name, version in library_versions.items()
+    }
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jax.") and "cuda_versions" in vars(module):
+            vars(module)["cuda_versions"] = types.SimpleNamespace(**getters)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Platform(_message.Message):
-    __slots__ = ("name", "version", "devices", "memories", "stablehlo_minimum_version", "stablehlo_current_version", "row_major", "layout_suffixes")
+    __slots__ = ("name", "version", "devices", "memories", "stablehlo_minimum_version", "stablehlo_current_version", "row_major", "layout_suffixes", "library_versions")
     class LayoutSuffixesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,13 @@ class Platform(_message.Message):
         key: int
         value: str
         def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    class LibraryVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +31,7 @@ class Platform(_message.Message):
     STABLEHLO_CURRENT_VERSION_FIELD_NUMBER: _ClassVar[int]
     ROW_MAJOR_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_SUFFIXES_FIELD_NUMBER: _ClassVar[int]
+    LIBRARY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
@@ -32,7 +40,8 @@ class Platform(_message.Message):
     stablehlo_current_version: str
     row_major: bool
     layout_suffixes: _containers.ScalarMap[int, str]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., stablehlo_minimum_version: _Optional[str] = ..., stablehlo_current_version: _Optional[str] = ..., row_major: _Optional[bool] = ..., layout_suffixes: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    library_versions: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., stablehlo_minimum_version: _Optional[str] = ..., stablehlo_current_version: _Optional[str] = ..., row_major: _Optional[bool] = ..., layout_suffixes: _Optional[_Mapping[int, str]] = ..., library_versions: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("id", "kind", "description", "short_name", "attributes")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
+from jax._src import lib
 from jaxlib import _jax, xla_client
 from jaxlib.cpu import _lapack
 from jaxlib.mlir.dialects import stablehlo
@@ -100,6 +102,7 @@ class Backend:
             stablehlo_current_version=stablehlo.get_current_version(),
             row_major=row_major,
             layout_suffixes=self._layout_suffixes() if row_major else {},
+            library_versions=_cuda_library_versions() if self.platform == "cuda" else {},
         )
 
     def _layout_suffixes(self) -> dict[int, str]:
@@ -211,6 +214,14 @@ def aval(spec: TensorSpec) -> Any:
     if spec.dtype == dtypes.TOKEN:  # JAX's stand-in for one
         return jax.core.ShapedArray((0,), np.dtype(bool))
     return jax.core.ShapedArray(spec.known_shape, spec.dtype)
+
+
+def _cuda_library_versions() -> dict[str, int]:
+    found = {}
+    for name in ("cuda_runtime", "cuda_driver", "cudnn", "cusolver", "cublas", "cusparse", "cufft"):
+        with contextlib.suppress(AttributeError, RuntimeError):  # it is not installed
+            found[name] = getattr(lib.cuda_versions, f"{name}_get_version")()
+    return found
 
 
 def _describe(device: Any) -> devices_pb2.Device:
