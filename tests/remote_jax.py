@@ -1,12 +1,14 @@
 """Pointing this process's JAX at a server, and comparing with the local CPU."""
 
 import contextlib
+import sys
 
 import jax
 import numpy as np
 
 import outboard
 from outboard.plugin import backend
+from servers import SERVER_PYTHON
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def is_remote(array):
 
 
 def assert_same_as_local(function, *arguments, tolerance=1e-4):
-    """Exact against a CPU server; within `tolerance` against any other."""
+    """Exact against a CPU server with this jaxlib; within `tolerance` against any other."""
     with jax.default_matmul_precision("highest"):
         remote = function(*arguments)
         with jax.default_device(jax.devices("cpu")[0]):
@@ -36,7 +38,7 @@ def assert_same_as_local(function, *arguments, tolerance=1e-4):
         assert is_remote(actual)
         assert not is_remote(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if jax.default_backend() == "cpu":
+        if jax.default_backend() == "cpu" and SERVER_PYTHON == sys.executable:
             assert np.asarray(actual).tobytes() == np.asarray(expected).tobytes()
         else:
             np.testing.assert_allclose(

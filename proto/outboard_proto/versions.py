@@ -25,3 +25,13 @@ def check_jaxlib(version: str) -> None:
             f"Outboard {OUTBOARD} supports jaxlib {oldest} to {newest}, but this is jaxlib "
             f"{version}. Install one with: pip install 'jax>={oldest},<={newest}.99'"
         )
+
+
+def check_pair(client: str, server: str) -> None:
+    """JAX keeps old programs working on a newer jaxlib, and promises nothing the other way."""
+    if numbers(client) > numbers(server):
+        client, server = (".".join(map(str, numbers(version))) for version in (client, server))
+        raise FailedPrecondition(
+            f"the client has jaxlib {client}, which is newer than the server's {server}. Install "
+            f"jax=={server} on the client, or jax>={client} on the server"
+        )

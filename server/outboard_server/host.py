@@ -37,6 +37,7 @@ class Host:
                 f"the client speaks protocol {hello.protocol_version} and the server, Outboard "
                 f"{versions.OUTBOARD}, speaks {versions.PROTOCOL}; install the same on both"
             )
+        versions.check_pair(hello.jaxlib_version, self.backend.jaxlib_version)
         with self._lock:
             if len(self._sessions) >= MAX_SESSIONS:
                 raise ResourceExhausted(

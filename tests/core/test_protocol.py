@@ -196,6 +196,10 @@ UPLOAD = Command(id=1, data_size=8, upload={"spec": PAIR})
     [
         ([Batch()], "starts with a batch that holds only `hello`"),
         ([Batch(hello=Hello(protocol_version=99))], "client speaks protocol 99"),
+        (
+            [Batch(hello=Hello(protocol_version=1, jaxlib_version="0.12.999"))],
+            "client has jaxlib 0.12.999, which is newer than the server's 0.",
+        ),
         ([HELLO, Batch(sequence=3)], "sequence 3, but 0 commands"),
         ([HELLO, Batch(commands=[UPLOAD])], "claims more data"),
         ([HELLO, Batch(data=bytes(16), commands=[UPLOAD, UPLOAD])], "id 1 is already in use"),

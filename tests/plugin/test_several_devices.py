@@ -49,6 +49,16 @@ def test_shard_map_and_collectives():
     np.testing.assert_array_equal(jax.jit(swap_and_sum)(X), np.roll(X[:, :2] + X[:, 2:], 4, 0))
 
 
+def test_shardings_that_xla_chooses_reach_the_client():
+    x = sharded(P("a", "b"))
+    results = jax.jit(lambda x, y: (x + y, x.T * 2, x.sum(0)))(x, X)
+    for result, expected, shard in zip(
+        results, (2 * X, 2 * X.T, X.sum(0)), [(4, 2), (2, 4), (2,)], strict=True
+    ):
+        assert result.sharding.shard_shape(result.shape) == shard
+        np.testing.assert_array_equal(result, expected)
+
+
 def test_pmap():
     result = jax.pmap(lambda x: x / jax.lax.psum(x, "i"), "i")(X[4:])
     np.testing.assert_allclose(result, X[4:] / X[4:].sum(0), rtol=1e-6)
@@ -75,7 +85,7 @@ def test_memory_kinds():
 
 
 def test_a_column_major_layout():
-    format = Format(Layout((1, 0)), jax.sharding.SingleDeviceSharding(jax.devices()[1]))
+    format = Format(Layout((1, 0)), jax.device_put(0, jax.devices()[1]).sharding)
     y = jax.jit(lambda x: x + 1, out_shardings=format)(X)
     assert y.format.layout.major_to_minor == (1, 0)
     np.testing.assert_array_equal(y, X + 1)

@@ -24,6 +24,8 @@ DTYPES = [
     *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e4m3b11fnuz"),
     *("int4", "uint4", "int2", "uint2", "float4_e2m1fn"),
 ]
+if "float8_e5m3fnu" in [dtype.name for dtype in jax._src.dtypes._jax_types]:
+    DTYPES.append("float8_e5m3fnu")
 
 
 def values(name, shape):

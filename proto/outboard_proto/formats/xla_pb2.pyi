@@ -79,7 +79,7 @@ class DeviceAssignment(_message.Message):
     def __init__(self, replica_count: _Optional[int] = ..., computation_count: _Optional[int] = ..., computation_devices: _Optional[_Iterable[_Union[DeviceAssignment.ComputationDevice, _Mapping]]] = ...) -> None: ...
 
 class HloModule(_message.Message):
-    __slots__ = ("name", "host_program_shape", "input_output_alias", "stack_frame_index")
+    __slots__ = ("name", "host_program_shape", "input_output_alias", "spmd_output_sharding", "spmd_parameters_shardings", "stack_frame_index")
     class Aliases(_message.Message):
         __slots__ = ("entries",)
         class Entry(_message.Message):
@@ -102,12 +102,16 @@ class HloModule(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     HOST_PROGRAM_SHAPE_FIELD_NUMBER: _ClassVar[int]
     INPUT_OUTPUT_ALIAS_FIELD_NUMBER: _ClassVar[int]
+    SPMD_OUTPUT_SHARDING_FIELD_NUMBER: _ClassVar[int]
+    SPMD_PARAMETERS_SHARDINGS_FIELD_NUMBER: _ClassVar[int]
     STACK_FRAME_INDEX_FIELD_NUMBER: _ClassVar[int]
     name: str
     host_program_shape: bytes
     input_output_alias: HloModule.Aliases
+    spmd_output_sharding: bytes
+    spmd_parameters_shardings: _containers.RepeatedScalarFieldContainer[bytes]
     stack_frame_index: HloModule.StackFrameIndex
-    def __init__(self, name: _Optional[str] = ..., host_program_shape: _Optional[bytes] = ..., input_output_alias: _Optional[_Union[HloModule.Aliases, _Mapping]] = ..., stack_frame_index: _Optional[_Union[HloModule.StackFrameIndex, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., host_program_shape: _Optional[bytes] = ..., input_output_alias: _Optional[_Union[HloModule.Aliases, _Mapping]] = ..., spmd_output_sharding: _Optional[bytes] = ..., spmd_parameters_shardings: _Optional[_Iterable[bytes]] = ..., stack_frame_index: _Optional[_Union[HloModule.StackFrameIndex, _Mapping]] = ...) -> None: ...
 
 class HloModuleConfig(_message.Message):
     __slots__ = ("entry_computation_layout", "replica_count", "num_partitions", "use_spmd_partitioning", "allow_spmd_sharding_propagation_to_output", "allow_spmd_sharding_propagation_to_parameters", "use_shardy_partitioner")

@@ -43,6 +43,7 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_UINT1: _ClassVar[DType]
     DTYPE_FLOAT6_E2M3FN: _ClassVar[DType]
     DTYPE_FLOAT6_E3M2FN: _ClassVar[DType]
+    DTYPE_FLOAT8_E5M3FNU: _ClassVar[DType]
 DTYPE_UNSPECIFIED: DType
 DTYPE_BOOL: DType
 DTYPE_INT8: DType
@@ -77,6 +78,7 @@ DTYPE_INT1: DType
 DTYPE_UINT1: DType
 DTYPE_FLOAT6_E2M3FN: DType
 DTYPE_FLOAT6_E3M2FN: DType
+DTYPE_FLOAT8_E5M3FNU: DType
 
 class Shape(_message.Message):
     __slots__ = ("lengths", "unknown_rank")

@@ -80,9 +80,7 @@ class Backend:
         ]
         self._by_kind = {(memory.device_id, memory.kind): memory for memory in self.memories}
         self._shardings = [
-            jax.sharding.SingleDeviceSharding(
-                self.devices[memory.device_id], memory_kind=memory.kind
-            )
+            xla_client.SingleDeviceSharding(self.devices[memory.device_id], memory_kind=memory.kind)
             for memory in self.memories
         ]
         self._streams = itertools.count(1)

@@ -21,6 +21,7 @@ from outboard_server.xla.errors import translate
 from outboard_server.xla.instances import HostCallback, Instance
 from outboard_server.xla.options import Options
 from outboard_server.xla.programs import Program
+from outboard_server.xla.shardings import as_tiles
 
 _TOKEN = TensorSpec((), dtypes.TOKEN)
 
@@ -280,6 +281,9 @@ def _memory_stats(loaded: Any) -> dict[str, properties.Value]:
 
 def _with_config(hlo: xla_pb2.HloModule, options: Options) -> bytes:
     """jaxlib does not hand out a module's config, so rebuild the parts that clients read."""
+    hlo.spmd_parameters_shardings[:] = list(map(as_tiles, hlo.spmd_parameters_shardings))
+    if hlo.HasField("spmd_output_sharding"):
+        hlo.spmd_output_sharding = as_tiles(hlo.spmd_output_sharding)
     build = options.message.executable_build_options
     config = xla_pb2.HloModuleConfig(
         entry_computation_layout=hlo.host_program_shape,

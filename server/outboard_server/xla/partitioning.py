@@ -19,6 +19,7 @@ from jaxlib.mlir import ir
 from outboard_proto.errors import InvalidArgument
 from outboard_proto.v1.programs_pb2 import Partitioned, Partitioning
 from outboard_server.xla.programs import INSPECT_SHARDING, Program, read_program
+from outboard_server.xla.shardings import read_sharding, write_sharding
 
 Ask = Callable[[Partitioning], tuple[Partitioned, bytes]]
 
@@ -66,12 +67,12 @@ def _inspect(ask: Ask, key: bytes, sharding: Any) -> None:
 
 def _propagate(sharding: Any, shape: Any, key: bytes) -> Any:
     answer, _ = _ask(key, Partitioning.STEP_PROPAGATE, (), (), _value(shape, sharding))
-    return _sharding(answer.result)
+    return read_sharding(answer.result)
 
 
 def _infer(shapes: Sequence[Any], shardings: Sequence[Any], shape: Any, key: bytes) -> Any:
     answer, _ = _ask(key, Partitioning.STEP_INFER, shapes, shardings, _value(shape, None))
-    return _sharding(answer.result) if answer.HasField("result") else None
+    return read_sharding(answer.result) if answer.HasField("result") else None
 
 
 def _partition(
@@ -83,7 +84,7 @@ def _partition(
     body = read_program(code)
     if body.callbacks or body.partitioner_calls:
         raise InvalidArgument("a partition rule's function cannot call back into the client")
-    return code, list(map(_sharding, answer.operands)), _sharding(answer.result)
+    return code, list(map(read_sharding, answer.operands)), read_sharding(answer.result)
 
 
 def _ask(
@@ -101,11 +102,5 @@ def _ask(
 def _value(shape: Any, sharding: Any) -> Partitioning.Value:
     return Partitioning.Value(
         shape="" if shape is None else str(shape),
-        sharding=None if sharding is None else sharding.to_proto().SerializeToString(),
+        sharding=None if sharding is None else write_sharding(sharding),
     )
-
-
-def _sharding(data: bytes) -> Any:
-    proto = xla_client.OpSharding()
-    proto.ParseFromString(data)
-    return xla_client.HloSharding.from_proto(proto)

@@ -110,9 +110,10 @@ def _walk(module: Any, visit: Any) -> None:
 
 def _is_scope(location: Any) -> bool:
     """A name over a file position is a stack frame's function, not a scope."""
-    return isinstance(location, ir.NameLoc) and not isinstance(
-        location.child_loc, ir.FileLineColLoc
-    )
+    if not hasattr(ir, "NameLoc"):  # early in jaxlib 0.10
+        return bool(location.is_a_name() and not location.child_loc.is_a_file())
+    is_name = isinstance(location, ir.NameLoc)
+    return is_name and not isinstance(location.child_loc, ir.FileLineColLoc)
 
 
 def _without_locations(module: Any) -> bytes:
