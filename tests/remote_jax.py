@@ -38,7 +38,7 @@ def assert_same_as_local(function, *arguments, tolerance=1e-4):
         assert is_remote(actual)
         assert not is_remote(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if jax.default_backend() == "cpu" and SERVER_PYTHON == sys.executable:
+        if jax.default_backend() == "cpu" and sys.executable == SERVER_PYTHON:
             assert np.asarray(actual).tobytes() == np.asarray(expected).tobytes()
         else:
             np.testing.assert_allclose(

@@ -19,6 +19,7 @@ from outboard_server.commands.uploads import UploadCommands
 from outboard_server.eager import OpCommands
 from outboard_server.replies import ReplyStream
 from outboard_server.store import TensorStore
+from outboard_server.usage import DeviceClock
 
 if TYPE_CHECKING:
     from outboard_server.host import Host
@@ -57,7 +58,8 @@ class Session:
         self.lock = threading.Lock()
         self.store = TensorStore()
         self.replies = ReplyStream(link.send)
-        self.background = Background(self.backend.isolate_thread, self.replies.flush, self.fault)
+        self.background = Background(self.backend.isolate_thread, self._catch_up, self.fault)
+        self.clock = DeviceClock(self.backend, self.background)
         self.executions = 0
         self.closed = False
         self._link = link
@@ -103,7 +105,12 @@ class Session:
         ):
             self._unreported_commands = self._unreported_bytes = 0
             replies.report_progress()
-        replies.flush()
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """What any thread does when it has run out of work for now."""
+        self.clock.check()
+        self.replies.flush()
 
     def _release(self, ids: list[int]) -> None:
         self.uploads.release(ids)
@@ -139,4 +146,5 @@ class Session:
             bytes_in_use=self.store.device_bytes,
             tensors=len(self.store),
             executions=self.executions,
+            device_seconds=self.clock.seconds,
         )

@@ -168,6 +168,8 @@ ONE = {"num_replicas": 1, "num_partitions": 1}
     [
         ("not a program", b"", "not StableHLO"),
         ("", b"", "main"),
+        (f"module attributes {{mhlo.num_partitions = 2 : i32}} {{{ADD}}}", b"", "for 2 devices"),
+        (ADD.replace("<2x", f"<{2**40}x{2**40}x"), b"", "no device could hold"),
         (ADD, b"\xff", "not an xla.CompileOptionsProto"),
         (ADD, options(num_replicas=1, num_partitions=999), "cannot run 1 replicas of 999"),
         (ADD, options(**ONE, device_assignment=assignment(999)), "no device 999"),

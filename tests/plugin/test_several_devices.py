@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -103,6 +104,22 @@ def test_callbacks_from_every_device_and_in_order():
         ordered(sharded(P("a")) * factor)
     jax.effects_barrier()
     assert (sorted(blocks), wholes) == ([0, 2, 16, 18], [X.sum(), 2 * X.sum()])
+
+
+def test_a_stuck_sharded_callback_holds_up_neither_its_session_nor_another(four_device_server):
+    go, x = threading.Event(), sharded(P("a", "b"))
+    wait = functools.partial(io_callback, lambda block: go.wait(100) and None, None)
+    jax.shard_map(wait, mesh=mesh(), in_specs=P("a", "b"), out_specs=None)(x)
+    other = """
+        import jax, numpy as np
+        print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones((4, 1), "i4")).ravel())
+    """
+    try:
+        assert float((x * 2).sum()) == 2 * X.sum()
+        assert four_device_server.run(other) == "[4 4 4 4]\n"
+    finally:
+        go.set()
+    jax.effects_barrier()
 
 
 def test_inspect_array_sharding():

@@ -2,6 +2,8 @@
 
 import signal
 
+import jax
+
 from outboard.wire.window import COMMAND_BYTES, WINDOW_BYTES
 from servers import eventually
 
@@ -45,6 +47,18 @@ def test_clients_keep_their_own_arrays_and_any_exit_frees_them(own_server):
         assert b.communicate("\n")[0] == "2000\n"
     eventually(lambda: not own_server.status().sessions)
     assert own_server.status().bytes_in_use == 0
+
+
+def test_device_time_counts_work_and_not_idleness(remote, server):
+    def seconds():
+        return server.session(remote.welcome.session_id).device_seconds
+
+    loop = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: jax.numpy.sin(x @ x), x))
+    x = jax.numpy.ones((256, 256)).block_until_ready()
+    eventually(lambda: seconds() == seconds())
+    before = seconds()
+    loop(x).block_until_ready()
+    eventually(lambda: before < seconds() == seconds())
 
 
 def test_a_long_compile_holds_up_no_other_client(own_server):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,7 @@ class ProgramCommands:
         self._store = session.store
         self._replies = session.replies
         self._executables: dict[int, Executable | None] = {}  # None while it compiles
-        self._last_in_lane: dict[int, Job] = {}
+        self._last_in_lane: dict[int | str, Job] = {}  # of executions with host callbacks
         self.callbacks = Callbacks(session)
         self.handlers: dict[str | None, Handler] = {
             "compile": self._compile,
@@ -119,10 +120,10 @@ class ProgramCommands:
             donated, kept = _donations(executable, request)
             donated_ids = [input_ids[position] for position in donated]
             inputs = store.lookup(input_ids)
-            is_plain = not (request.completion or executable.callbacks)
+            is_plain = not (request.completion or executable.callbacks or self._last_in_lane)
             outputs = None
             if is_plain and all([tensor.state is READY for tensor in inputs]):  # noqa: C419 (faster)
-                outputs = executable.run(self._arguments(executable, inputs, donated, kept))
+                outputs = self._run(executable, self._arguments(executable, inputs, donated, kept))
         except Error as error:
             store.release(donated_ids)
             store.declare_failed(output_ids, error)
@@ -138,7 +139,13 @@ class ProgramCommands:
 
     def launch(self, executable: Executable, inputs: Sequence[Tensor]) -> list[Buffer]:
         """Dispatch a program that has no effects on ready inputs, and consume none of them."""
-        return executable.run(self._arguments(executable, inputs, (), executable.donated))
+        return self._run(executable, self._arguments(executable, inputs, (), executable.donated))
+
+    def _run(self, executable: Executable, arguments: list[Buffer]) -> list[Buffer]:
+        started = time.perf_counter()
+        outputs = executable.run(arguments)
+        self._session.clock.dispatched(started, outputs)
+        return outputs
 
     def _arguments(
         self,
@@ -174,7 +181,8 @@ class ProgramCommands:
         """Run later, or on another thread, or with a report when the program has ended."""
         session, store, completion = self._session, self._store, request.completion
         donated, kept = _donations(executable, request)
-        lane = request.lane
+        # Each device of a sharded program holds one of XLA's few threads while it calls back.
+        lane = request.lane if len(executable.description.device_ids) == 1 else "sharded"
 
         def report(error: Error | None = None) -> None:
             if self._last_in_lane.get(lane) is job:
@@ -192,31 +200,44 @@ class ProgramCommands:
             else:
                 report()
 
-        def run_with_callbacks(arguments: list[Buffer]) -> None:
-            # The outputs stay pending to the end. Were they given to XLA earlier, a dependent
-            # execution could block the very thread that must read the callback's result.
-            try:
+        def run(arguments: list[Buffer]) -> list[Buffer]:
+            if not (completion or executable.callbacks):
+                return self._run(executable, arguments)
+            started = time.perf_counter()
+            if executable.callbacks:
                 callback = functools.partial(self.callbacks.call_host, completion)
                 outputs = executable.run_with_callbacks(arguments, callback)
+            else:
+                outputs, wait = executable.run_tracked(arguments)
+                device_id = executable.description.device_ids[0]
+                session.background.submit(functools.partial(await_end, wait), device_id)
+            session.clock.dispatched(started, outputs)
+            return outputs
+
+        def run_in_background(arguments: list[Buffer]) -> None:
+            try:
+                outputs = run(arguments)
             except Error as error:
                 with session.lock:
                     store.abort(job, without_server_frames(error))
             else:
                 with session.lock:
-                    report()
+                    if executable.callbacks:
+                        report()
                     store.finish(job, executable.output_types, outputs)
 
         def start(job: Job) -> None:
             arguments = self._arguments(executable, job.inputs, donated, kept)
             if executable.callbacks:
-                session.background.submit(functools.partial(run_with_callbacks, arguments))
-            elif completion:
-                outputs, wait = executable.run_tracked(arguments)
-                store.finish(job, executable.output_types, outputs)
-                device_id = executable.description.device_ids[0]
-                session.background.submit(functools.partial(await_end, wait), device_id)
+                session.background.submit(functools.partial(run_in_background, arguments))
+            elif self._last_in_lane:
+                # XLA may hold a dispatch until a callback has returned, and the callback's result
+                # needs the stream's thread and the session's lock.
+                session.background.submit(
+                    functools.partial(run_in_background, arguments), "dispatch"
+                )
             else:
-                store.finish(job, executable.output_types, executable.run(arguments))
+                store.finish(job, executable.output_types, run(arguments))
 
         outputs = store.declare(output_ids, executable.output_types)
         job = Job(inputs, outputs, start, report)

@@ -30,6 +30,7 @@ _ATTRIBUTES = (
     *("coords", "core_on_chip", "num_cores", "slice_index", "partition_index", "numa_node"),
     "device_memory_bytes_limit",
 )
+_SHARDED_AT_ONCE = 3
 _ALIGNMENT = 64  # XLA's CPU client takes arrays that are aligned like this without a copy
 _HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -46,6 +47,11 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
         jax.config.update("jax_platforms", "cpu" if platform == "cpu" else "")
     if cpu_devices is not None:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if (cpu_devices or 1) > 1:
+        # By default XLA has a thread for each device, and one sharded program that waits in a
+        # callback holds them all.
+        threads = max(os.cpu_count() or 1, _SHARDED_AT_ONCE * (cpu_devices or 1))
+        os.environ.setdefault("PJRT_NPROC", str(threads))
     try:
         client = jax.devices(platform)[0].client
     except RuntimeError as error:

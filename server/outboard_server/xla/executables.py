@@ -31,6 +31,7 @@ def compile_program(program: Program, options: Options, backend: Backend) -> Ins
     instance = Instance(program.callbacks, backend)
     devices = xla_client.DeviceList(tuple(map(backend.device, options.device_ids)))
     try:
+        program.check_devices(len(devices))
         instance.loaded = backend.client.compile_and_load(
             program.module, devices, options.for_jaxlib(), instance.stubs
         )

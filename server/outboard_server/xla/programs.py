@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,12 +15,13 @@ from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import stablehlo
 
 from outboard_proto import dtypes
-from outboard_proto.errors import InvalidArgument, Unimplemented
+from outboard_proto.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.xla.errors import translate
 
 MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
+MAX_ELEMENTS = 1 << 56
 MAX_CALLBACKS = 1 << 16
 
 _BYTECODE = b"ML\xefR"
@@ -53,11 +55,22 @@ class Program:
     callbacks: list[CallbackSite | None] = field(default_factory=list)  # None: optimized away
     partitioner_calls: list[Any] = field(default_factory=list)
 
+    def check_devices(self, count: int) -> None:
+        """XLA aborts the process when it loads a program onto another number of devices."""
+        attributes = self.module.operation.attributes
+        names = [
+            name for name in ("mhlo.num_replicas", "mhlo.num_partitions") if name in attributes
+        ]
+        wanted = math.prod(attributes[name].value for name in names)
+        if wanted not in (1, count):
+            raise InvalidArgument(f"the program is for {wanted} devices, but was given {count}")
+
 
 def read_program(code: bytes, format: int = Compile.FORMAT_MLIR) -> Program:
     try:
         program = Program(_parse(code, format))
         digest = hashlib.sha256()
+        checked_types: set[Any] = set()
         chains: dict[Any, CallbackSite] = {}
 
         def visit(operation: Any) -> Any:
@@ -66,6 +79,10 @@ def read_program(code: bytes, format: int = Compile.FORMAT_MLIR) -> Program:
             while _is_scope(location):
                 digest.update(location.name_str.encode() + b"\0")
                 location = location.child_loc
+            for result in operation.results:
+                if (type := result.type) not in checked_types:
+                    _check_size(type)
+                    checked_types.add(type)
             if operation.name == "stablehlo.custom_call":
                 _inspect_custom_call(operation, program)
             elif operation.name in ("stablehlo.send", "stablehlo.recv"):
@@ -106,6 +123,14 @@ def _walk(module: Any, visit: Any) -> None:
     module.operation.walk(guarded)
     if raised:
         raise raised[0]
+
+
+def _check_size(type: Any) -> None:
+    """XLA aborts the process when a size in bytes overflows."""
+    if isinstance(type, ir.RankedTensorType) and type.has_static_shape:
+        lengths = list(type.shape)
+        if math.prod(filter(None, lengths)) > MAX_ELEMENTS:
+            raise ResourceExhausted(f"the program makes a {type}, which no device could hold")
 
 
 def _is_scope(location: Any) -> bool:
