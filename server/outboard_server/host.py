@@ -26,6 +26,7 @@ class Host:
         self.backend = backend
         self.compiler = Compiler(backend)
         self.ops = SharedOps(self, data_dir)
+        self.sharded_launches = 0
         self._lock = threading.Lock()
         self._sessions: dict[str, Session] = {}
         self._ids = itertools.count(1)

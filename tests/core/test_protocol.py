@@ -206,7 +206,6 @@ UPLOAD = Command(id=1, data_size=8, upload={"spec": PAIR})
         ([HELLO, Batch(commands=[UPLOAD])], "claims more data"),
         ([HELLO, Batch(data=bytes(16), commands=[UPLOAD, UPLOAD])], "id 1 is already in use"),
         ([HELLO, Batch(commands=[Command(id=1)])], "does not know one of the commands"),
-        ([HELLO, Batch(commands=[Command(id=1, callback_result={})])], "no callback with id 1"),
         ([HELLO, b"\xff\xff"], "not a valid Batch"),
     ],
 )

@@ -13,6 +13,13 @@ from servers import eventually
 pytestmark = pytest.mark.usefixtures("remote")
 
 
+@pytest.fixture(autouse=True)
+def forget_failures():
+    """JAX raises a failed callback's error at every barrier, until another callback has run."""
+    yield
+    jax._src.dispatch.runtime_tokens.clear()
+
+
 def test_debug_print(capsys):
     jax.jit(lambda x: jax.debug.print("x is {}", x))(jnp.arange(2))
     jax.effects_barrier()
@@ -97,8 +104,9 @@ def test_an_exception_reaches_the_caller_and_the_program_can_run_again():
     with pytest.raises(jax.errors.JaxRuntimeError, match="ValueError: -1 is negative") as raised:
         (run(np.int32(-1)) + 1).block_until_ready()
     assert "outboard_server" not in str(raised.value)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="-1 is negative"):
+        jax.effects_barrier()
     assert int(run(np.int32(4))) == 4
-    jax.effects_barrier()
 
 
 def test_a_failed_ordered_callback_does_not_fail_later_ones():

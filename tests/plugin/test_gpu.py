@@ -35,8 +35,8 @@ PROGRAMS = {
     "cuDNN attention": """
         q, k, v = jnp.asarray(random.normal(size=(3, 2, 128, 4, 64)), jnp.bfloat16)
         def attend(how):
-            loss = lambda q: jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=how)
-            return jax.jit(lambda q: (loss(q), jax.grad(lambda q: loss(q).sum())(q)))
+            f = lambda q: jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=how)
+            return jax.jit(lambda q: (f(q), jax.grad(lambda q: f(q).sum())(q)))
         assert "cudnn" in attend("cudnn").lower(q).as_text()
         for actual, expected in zip(attend("cudnn")(q), attend("xla")(q)):
             np.testing.assert_allclose(np.float32(actual), np.float32(expected), atol=0.2)

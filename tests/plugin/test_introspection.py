@@ -72,7 +72,7 @@ def test_jaxs_persistent_compilation_cache(server, tmp_path):
     code = """
         import jax, numpy as np
         hits = []
-        jax.monitoring.register_event_listener(lambda event, **_: hits.append("cache_hits" in event))
+        jax.monitoring.register_event_listener(lambda name, **_: hits.append("cache_hits" in name))
         x = np.float32(2)
         print(jax.jit(lambda x: x * 21)(x), sum(hits))
     """

@@ -67,7 +67,8 @@ for index in range({count}):
         work()
 jax.effects_barrier()
 gc.collect()
-print(caught, sum(array.nbytes for array in jax.live_arrays()), backend.server.client.stream.welcome.session_id)
+session = backend.server.client.stream.welcome.session_id
+print(caught, sum(array.nbytes for array in jax.live_arrays()), session)
 input()
 """
 

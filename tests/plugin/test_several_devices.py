@@ -106,20 +106,36 @@ def test_callbacks_from_every_device_and_in_order():
     assert (sorted(blocks), wholes) == ([0, 2, 16, 18], [X.sum(), 2 * X.sum()])
 
 
-def test_a_stuck_sharded_callback_holds_up_neither_its_session_nor_another(four_device_server):
-    go, x = threading.Event(), sharded(P("a", "b"))
-    wait = functools.partial(io_callback, lambda block: go.wait(100) and None, None)
-    jax.shard_map(wait, mesh=mesh(), in_specs=P("a", "b"), out_specs=None)(x)
-    other = """
-        import jax, numpy as np
-        print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones((4, 1), "i4")).ravel())
-    """
+def test_sharded_programs_between_sharded_callbacks():
+    seen = []
+    note = functools.partial(io_callback, lambda block: seen.append(block.shape), None)
+    everywhere = jax.jit(jax.shard_map(note, mesh=mesh(), in_specs=P("a", "b"), out_specs=None))
+    x = sharded(P("a", "b"))
+    for _ in range(50):
+        everywhere(x)
+        x = x + 1
+    jax.effects_barrier()
+    assert seen == [(4, 2)] * 200
+    np.testing.assert_array_equal(x, X + 50)
+
+
+def test_a_stuck_sharded_callback_gives_way_to_other_sessions(four_device_server):
+    go, called = threading.Event(), threading.Event()
+    wait = functools.partial(io_callback, lambda block: (called.set(), go.wait(170))[0], None)
+    jax.shard_map(wait, mesh=mesh(), in_specs=P("a", "b"), out_specs=None)(sharded(P("a", "b")))
     try:
-        assert float((x * 2).sum()) == 2 * X.sum()
+        assert called.wait(60)
+        assert float((jnp.ones((200, 200)) @ jnp.ones((200, 200)))[0, 0]) == 200
+        other = """
+            import jax, numpy as np
+            print(jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones((4, 1), "i4")).ravel())
+        """
         assert four_device_server.run(other) == "[4 4 4 4]\n"
     finally:
         go.set()
-    jax.effects_barrier()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="one sharded program at a time"):
+        jax.effects_barrier()
+    jax._src.dispatch.runtime_tokens.clear()
 
 
 def test_inspect_array_sharding():

@@ -24,7 +24,7 @@ PAIR = TensorSpec([2], "float32")
 
 
 def tpu_program(function, *arguments):
-    """JAX picks send and recv by the lowering platform, and asks any backend to wrap the callback."""
+    """JAX picks send and recv by the platform, and any backend can wrap the callback."""
     from jax._src.interpreters import mlir
 
     with pytest.MonkeyPatch.context() as patch:
@@ -94,7 +94,8 @@ class Host:
         self.writer.start()
 
     def ask(self, name, stream):
-        assert not call(f"CopyToDeviceStream_{name}", args := abi.CountArgs(object=stream))
+        args = abi.CountArgs(object=stream)
+        assert not call(f"CopyToDeviceStream_{name}", args)
         return args.value
 
     def write(self, stream):

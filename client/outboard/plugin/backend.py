@@ -91,7 +91,7 @@ def _guard_forked_child() -> None:
                 server.client.stream.check()
         return compile(backend, *arguments, **options)
 
-    compiler.compile_or_get_cached = checked  # type: ignore[assignment]
+    compiler.compile_or_get_cached = checked
 
 
 @contextlib.contextmanager

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from queue import SimpleQueue
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from outboard_proto import dtypes, errors, framing
-from outboard_proto.errors import Cancelled, Error, InvalidArgument
+from outboard_proto.errors import Cancelled, DeadlineExceeded, Error, InvalidArgument
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command, Reply
@@ -25,6 +25,8 @@ from outboard_server.xla.programs import MAX_PROGRAM_BYTES, CallbackSite
 
 if TYPE_CHECKING:
     from outboard_server.session import Session
+
+PATIENCE_SECONDS = 20
 
 _TOKEN = np.empty((), dtypes.TOKEN)
 _RAISED = "the client's callback raised: "
@@ -42,7 +44,12 @@ class Callbacks:
         self._waiting: dict[int, tuple[int, SimpleQueue[_Outcome]]] = {}
 
     def call_host(
-        self, request: int, index: int, site: CallbackSite, arguments: Sequence[Any]
+        self,
+        request: int,
+        is_in_the_way: Callable[[], bool],
+        index: int,
+        site: CallbackSite,
+        arguments: Sequence[Any],
     ) -> tuple[Array, ...]:
         arrays = [_TOKEN if argument is None else argument for argument in arguments]
         call = HostCall(
@@ -53,7 +60,7 @@ class Callbacks:
             recv_channels=site.recv_channels,
         )
         size = sum(spec.nbytes for spec in site.results)
-        _, data = self._ask(Callback(request=request, host_call=call), arrays, size)
+        _, data = self._ask(Callback(request=request, host_call=call), arrays, size, is_in_the_way)
         if len(data) != size:
             raise RuntimeError(f"{_RAISED}it returned {len(data)} bytes instead of {size}")
         return tuple(framing.unpack(site.results, data.data))
@@ -64,7 +71,11 @@ class Callbacks:
         return result.partitioned, data.tobytes()
 
     def _ask(
-        self, callback: Callback, arrays: Sequence[Array], most_bytes: int
+        self,
+        callback: Callback,
+        arrays: Sequence[Array],
+        most_bytes: int,
+        is_in_the_way: Callable[[], bool] = lambda: False,
     ) -> tuple[CallbackResult, Array]:
         id, outcomes = next(self._ids), SimpleQueue[_Outcome]()
         self._waiting[id] = most_bytes, outcomes
@@ -73,7 +84,7 @@ class Callbacks:
                 raise Cancelled("the client has gone")
             self._session.replies.post(Reply(id=id, callback=callback), arrays)
             self._session.replies.flush()
-            outcome = outcomes.get()
+            outcome = _wait(outcomes, is_in_the_way)
         finally:
             del self._waiting[id]
         if isinstance(outcome, Error):
@@ -82,7 +93,7 @@ class Callbacks:
 
     def take_result(self, command: Command, data: memoryview) -> None:
         if (waiting := self._waiting.get(command.id)) is None:
-            raise InvalidArgument(f"no callback with id {command.id} is waiting for a result")
+            return  # the server gave up on it
         most_bytes, outcomes = waiting
         result, size = command.callback_result, command.data_size + command.more_size
         try:
@@ -99,6 +110,18 @@ class Callbacks:
     def close(self) -> None:
         for _, outcomes in self._waiting.copy().values():
             outcomes.put(Cancelled("the client has gone"))
+
+
+def _wait(outcomes: SimpleQueue[_Outcome], is_in_the_way: Callable[[], bool]) -> _Outcome:
+    while True:
+        try:
+            return outcomes.get(timeout=PATIENCE_SECONDS)
+        except Empty:
+            if is_in_the_way():
+                return DeadlineExceeded(
+                    f"the server gave up on it after {PATIENCE_SECONDS} seconds: XLA runs one "
+                    "sharded program at a time, and another session's was waiting for this one"
+                )
 
 
 def without_server_frames(error: Error) -> Error:

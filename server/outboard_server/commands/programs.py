@@ -33,6 +33,7 @@ class ProgramCommands:
         self._replies = session.replies
         self._executables: dict[int, Executable | None] = {}  # None while it compiles
         self._last_in_lane: dict[int | str, Job] = {}  # of executions with host callbacks
+        self._sharded_launches = 0
         self.callbacks = Callbacks(session)
         self.handlers: dict[str | None, Handler] = {
             "compile": self._compile,
@@ -157,6 +158,9 @@ class ProgramCommands:
         """XLA consumes every donated parameter, so one that is still needed goes as a copy."""
         executable.check_inputs(inputs)
         self._session.executions += 1
+        if executable.is_sharded:
+            self._sharded_launches += 1
+            self._session.host.sharded_launches += 1
         buffers = [tensor.buffer for tensor in inputs]
         if donated or kept:
             being_read = self._session.downloads.being_read()
@@ -170,6 +174,15 @@ class ProgramCommands:
                 buffers[position] = self._session.backend.copy(tensor.buffer, tensor.memory)
         return buffers
 
+    def _blocks_others(self, executable: Executable) -> Callable[[], bool]:
+        """Tells whether another session has since launched a program that must wait for this."""
+
+        def launches_by_others() -> int:
+            return self._session.host.sharded_launches - self._sharded_launches
+
+        before = launches_by_others()
+        return lambda: executable.is_sharded and launches_by_others() > before
+
     def _submit(
         self,
         executable: Executable,
@@ -182,15 +195,13 @@ class ProgramCommands:
         session, store, completion = self._session, self._store, request.completion
         donated, kept = _donations(executable, request)
         # Each device of a sharded program holds one of XLA's few threads while it calls back.
-        lane = request.lane if len(executable.description.device_ids) == 1 else "sharded"
+        lane = request.lane if not executable.is_sharded else "sharded"
 
         def report(error: Error | None = None) -> None:
             if self._last_in_lane.get(lane) is job:
                 del self._last_in_lane[lane]
             if completion:
-                # Without effects, the outputs alone tell of a failure, or JAX would raise it twice.
-                tells = executable.description.has_effects or not output_ids
-                self._replies.post_outcome(completion, error if tells else None)
+                self._replies.post_outcome(completion, error)
 
         def await_end(wait: Callable[[], None]) -> None:
             try:
@@ -205,7 +216,9 @@ class ProgramCommands:
                 return self._run(executable, arguments)
             started = time.perf_counter()
             if executable.callbacks:
-                callback = functools.partial(self.callbacks.call_host, completion)
+                callback = functools.partial(
+                    self.callbacks.call_host, completion, self._blocks_others(executable)
+                )
                 outputs = executable.run_with_callbacks(arguments, callback)
             else:
                 outputs, wait = executable.run_tracked(arguments)

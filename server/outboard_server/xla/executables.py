@@ -56,6 +56,7 @@ class Executable:
         self._options = options
         self._backend = backend
         self._devices = tuple(loaded.local_devices())
+        self.is_sharded = len(self._devices) > 1
         self.callbacks = program.callbacks
 
         hlo_bytes = loaded.hlo_modules()[0].as_serialized_hlo_module_proto()
@@ -119,7 +120,7 @@ class Executable:
 
     def _result_handlers(self) -> list[Any] | None:
         """jit's own way to wrap results: three times as fast as taking them apart."""
-        if len(self._devices) > 1:
+        if self.is_sharded:
             return None
         handlers = {}
         for type in set(self.output_types):
@@ -176,7 +177,7 @@ class Executable:
             instance = self._idle_instances.pop()
         except IndexError:
             instance = self._another_instance()
-        is_idle = len(self._devices) == 1  # after a failure, other devices may still be running
+        is_idle = not self.is_sharded  # after a failure, other devices may still be running
         try:
             with instance.calling(callback):
                 outputs, wait = self._run_tracked(instance.loaded, buffers)
@@ -221,7 +222,7 @@ class Executable:
         return outputs, wait
 
     def _arguments(self, buffers: list[Buffer]) -> list[Any]:
-        if len(self._devices) == 1:
+        if not self.is_sharded:
             return buffers
         # jaxlib wants one array a parameter, but looks only at its shards.
         return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import io
 import math
 import re
@@ -158,6 +159,9 @@ def _inspect_custom_call(operation: Any, program: Program) -> None:
             "buffer_callback needs pointers to device memory, which is in the server's process; "
             "use pure_callback or io_callback"
         )
+    if target.startswith("mosaic_gpu"):
+        # Importing it tells the kernel compiler where its runtime library is.
+        importlib.import_module("jax.experimental.mosaic.gpu")
     if target in (INSPECT_SHARDING, _CUSTOM_PARTITIONING):
         program.partitioner_calls.append(operation)
     if "has_side_effect" in attributes and attributes["has_side_effect"].value:
