@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from outboard_proto.errors import InvalidArgument
+
 
 def use(address: str) -> None:
     """Make the server at `address` JAX's default backend, as OUTBOARD_ADDRESS does.
@@ -9,6 +11,8 @@ def use(address: str) -> None:
     It may be called at any time, and again to move to another server or to start anew after one
     was lost. Arrays made earlier stay where they are. If it raises, JAX is left as it was.
     """
+    if not isinstance(address, str):
+        raise InvalidArgument(f"outboard.use needs an address, not {type(address).__name__}")
     from outboard.plugin import check_jaxlib
 
     check_jaxlib()

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+import outboard
 from servers import Server, run_python
 
 PROGRAM = """
@@ -96,6 +97,11 @@ def test_a_port_that_never_answers(silent_port):
 def test_a_malformed_address():
     result = run_python(PROGRAM, OUTBOARD_ADDRESS="localhost")
     assert "does not end in a port number" in result.stderr.splitlines()[-1]
+
+
+def test_use_refuses_a_missing_address():
+    with pytest.raises(outboard.InvalidArgument, match="not NoneType"):
+        outboard.use(None)
 
 
 def test_an_unsupported_jaxlib(server):

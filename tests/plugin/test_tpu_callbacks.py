@@ -18,6 +18,8 @@ from outboard.plugin import _edge, abi, channels, table
 from outboard_proto import errors
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import HostCall
+from outboard_server.xla.backend import Backend
+from outboard_server.xla.instances import Instance
 from outboard_server.xla.programs import read_program
 
 PAIR = TensorSpec([2], "float32")
@@ -56,6 +58,8 @@ def test_the_server_groups_sends_and_recvs_into_callbacks():
     ids = [id for site in program.callbacks for id in site.send_channels + site.recv_channels]
     assert ids == list(range(ids[0], ids[0] + 10))
     assert program.has_effects
+    stubs = Instance(program.callbacks, Backend(jax.devices("cpu")[0].client)).stubs
+    assert [type(stub).__name__ for stub in stubs] == ["PyCapsule"] * 4
 
 
 def call(name, args):
