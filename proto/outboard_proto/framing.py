@@ -33,6 +33,8 @@ _NO_DATA = memoryview(b"")
 
 
 def write_varint(value: int) -> bytes:
+    if value <= 0x7F:
+        return value.to_bytes()
     groups = bytearray()
     while value > 0x7F:
         groups.append(value & 0x7F | 0x80)
@@ -43,6 +45,8 @@ def write_varint(value: int) -> bytes:
 
 def read_varint(data: Data, offset: int) -> tuple[int, int]:
     """Return a protobuf varint's value and the offset after it."""
+    if offset < len(data) and data[offset] <= 0x7F:
+        return data[offset], offset + 1
     value = 0
     for count, byte in enumerate(data[offset : offset + 10]):
         value |= (byte & 0x7F) << 7 * count

@@ -111,6 +111,7 @@ class Session:
         """What any thread does when it has run out of work for now."""
         self.clock.check()
         self.replies.flush()
+        self.store.trifles.clear()
 
     def _release(self, ids: list[int]) -> None:
         self.uploads.release(ids)

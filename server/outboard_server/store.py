@@ -29,6 +29,7 @@ from outboard_server.tensors import (
 )
 
 MAX_WAITING_JOBS = 1 << 20
+_TRIFLE_BYTES = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +56,8 @@ class Job:
 class TensorStore:
     def __init__(self) -> None:
         self.device_bytes = 0
+        self.trifles: list[Buffer] = []
+        """Released buffers that are too small to matter, for the owner to free when it has time."""
         self._tensors: dict[int, Tensor] = {}
         self._promised: set[int] = set()  # pending ids whose buffers the client owes
         self._jobs: set[Job] = set()
@@ -182,6 +185,7 @@ class TensorStore:
         self._jobs.clear()
         self._drop(self._tensors.values())
         self._tensors.clear()
+        self.trifles.clear()
 
     def _add(self, ids: Sequence[int], tensors: Iterable[Tensor]) -> None:
         if not self._tensors.keys().isdisjoint(ids):
@@ -213,7 +217,10 @@ class TensorStore:
             tensor.holds -= 1
             if not tensor.holds:
                 if tensor.state is READY:
-                    self.device_bytes -= tensor.type.device_bytes
+                    type = tensor.type
+                    self.device_bytes -= type.device_bytes
+                    if type.nbytes <= _TRIFLE_BYTES:
+                        self.trifles.append(tensor.buffer)
                 tensor.become(RELEASED)
 
     def _end(self, job: Job) -> None:

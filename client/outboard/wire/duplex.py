@@ -40,13 +40,14 @@ class Duplex:
             flags, method.encode(), host, deadline, metadata, credentials, opening
         )
         self._written: SimpleQueue[None] = SimpleQueue()
-        self._has_ended = False
+        self._has_ended = self._is_writing = False
 
     def write(self, frame: bytes) -> None:
-        """Block until gRPC has the frame. Once the stream has ended, drop it."""
-        operation = cygrpc.SendMessageOperation(frame, _NO_FLAGS)
-        if not self._has_ended and self._call.operate((operation,), _WRITTEN):
+        """Blocks while gRPC is busy with the frame before. Once the stream has ended, drop it."""
+        if self._is_writing and not self._has_ended:
             self._written.get()
+        operation = cygrpc.SendMessageOperation(frame, _NO_FLAGS)
+        self._is_writing = not self._has_ended and self._call.operate((operation,), _WRITTEN)
 
     def read(self) -> Generator[bytes]:
         """Yield frames, then raise the status. Writes complete only while this runs."""

@@ -147,14 +147,14 @@ class CommandStream:
         try:
             self._call.write(framing.encode(Batch(hello=hello)))
             while self.failure is None:
-                self._write_items(take(RELEASE_LINGER_SECONDS) or take(None))
+                batch = OpenBatch(self._sent)  # made while there is nothing else to do
+                self._write_items(take(RELEASE_LINGER_SECONDS) or take(None), batch)
         except Exception as error:
             self.failure = self.failure or self._channel.explain(error, connected=True)
             self._call.cancel()
 
-    def _write_items(self, items: list[Item]) -> None:
+    def _write_items(self, items: list[Item], batch: OpenBatch) -> None:
         self._expect_replies(items)
-        batch = OpenBatch(self._sent)
         items.reverse()  # popping frees each chunk as soon as it is sent
         while items:
             item = items.pop()
