@@ -16,7 +16,7 @@ from outboard.wire.batches import MAX_RELEASES, OpenBatch
 from outboard.wire.channel import CONNECT_SECONDS, Channel
 from outboard.wire.outbox import Item, Outbox, PythonOutbox
 from outboard.wire.receivers import Answer, Receiver
-from outboard.wire.window import Window
+from outboard.wire.window import STREAMING_BYTES, WINDOW_BYTES, Window
 from outboard_proto import errors, framing, versions
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
@@ -100,7 +100,8 @@ class CommandStream:
             self.outbox.put((command, b"", receiver, self.window.ticket(1, 0, wait)), awaited)
         else:
             for part, data in framing.split(command, arrays):
-                ticket = self.window.ticket(1, len(data), wait)
+                limit = STREAMING_BYTES if command.more_size > WINDOW_BYTES else WINDOW_BYTES
+                ticket = self.window.ticket(1, len(data), wait, limit)
                 self.check()
                 if part is command:
                     self.outbox.put((part, bytes(data), receiver, ticket), awaited)

@@ -11,6 +11,9 @@ from collections import deque
 
 WINDOW_BYTES = 64 << 20
 COMMAND_BYTES = 16 << 10  # so at most 4096 commands
+# For an upload that outgrows the window, and so must wait anyway: its chunks stay in the CPU's
+# cache. It must exceed what the server may leave unacknowledged, which costs 8 MiB.
+STREAMING_BYTES = 12 << 20
 
 
 class Window:
@@ -26,12 +29,14 @@ class Window:
         self._held: set[int] = set()
         self._last_sent = 0
 
-    def is_full(self) -> bool:
-        return self._issued - self._acknowledged >= WINDOW_BYTES and not self._closed
+    def is_full(self, limit: int = WINDOW_BYTES) -> bool:
+        return self._issued - self._acknowledged >= limit and not self._closed
 
-    def ticket(self, commands: int, size: int = 0, wait: bool = True) -> int:
-        if wait and self.is_full() and not hasattr(self._exempt, "yes"):
-            self._wait_for_room()
+    def ticket(
+        self, commands: int, size: int = 0, wait: bool = True, limit: int = WINDOW_BYTES
+    ) -> int:
+        if wait and self.is_full(limit) and not hasattr(self._exempt, "yes"):
+            self._wait_for_room(limit)
         self._issued += commands * COMMAND_BYTES + size
         return self._issued
 
@@ -60,20 +65,20 @@ class Window:
         with self._lock:
             while flight and flight[0][0] <= sequence and flight[0][2] not in self._held:
                 self._acknowledged = flight.popleft()[1]
-        if self._sleepers and not self.is_full():
+        if self._sleepers:
             self._wake()
 
     def close(self) -> None:
         self._closed = True
         self._wake()
 
-    def _wait_for_room(self) -> None:
+    def _wait_for_room(self, limit: int) -> None:
         # A lock for each wait: unlike a Condition, it needs no tidying after an interrupt.
-        while self.is_full():
+        while self.is_full(limit):
             sleeper = threading.Lock()
             sleeper.acquire()
             self._sleepers.append(sleeper)
-            if self.is_full():
+            if self.is_full(limit):
                 sleeper.acquire()
 
     def _wake(self) -> None:
