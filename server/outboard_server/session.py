@@ -112,6 +112,7 @@ class Session:
         self.clock.check()
         self.replies.flush()
         self.store.trifles.clear()
+        self.backend.free_host_memory()
 
     def _release(self, ids: list[int]) -> None:
         self.uploads.release(ids)
@@ -138,6 +139,7 @@ class Session:
             self.programs.clear()
             self.ops.clear()
             self.store.clear()
+        self.backend.free_host_memory()
 
     def status(self) -> SessionStatus:
         return SessionStatus(

@@ -21,6 +21,7 @@ from outboard_proto.errors import FailedPrecondition, InvalidArgument, ResourceE
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import devices_pb2, tensor_pb2
+from outboard_server.staging import StagingMemory
 from outboard_server.tensors import Buffer, Memory, TensorType
 from outboard_server.xla.errors import translate
 
@@ -89,6 +90,7 @@ class Backend:
             xla_client.SingleDeviceSharding(self.devices[memory.device_id], memory_kind=memory.kind)
             for memory in self.memories
         ]
+        self._staging = StagingMemory()
         self._streams = itertools.count(1)
 
     @functools.cached_property
@@ -149,15 +151,20 @@ class Backend:
         """Let this thread's CPU executions overtake those of other threads."""
         _jax.set_execution_stream_id(next(self._streams))
 
+    def free_host_memory(self) -> None:
+        """jaxlib holds on to the host arrays of dead buffers until it is next asked."""
+        _jax.collect_garbage()
+
     def allocate(self, spec: TensorSpec) -> Array:
-        """Host memory to fill and pass to `put`. Its pages cost nothing until they are written."""
+        """Host memory to fill, all of it, and pass to `put`."""
         size = spec.nbytes
         if size > _HOST_BYTES:
             raise ResourceExhausted(
                 f"{spec} takes {size} bytes, but the server has {_HOST_BYTES} bytes of memory"
             )
         try:
-            raw = np.empty(size + _ALIGNMENT, np.uint8)
+            self.free_host_memory()
+            raw = self._staging.take(size + _ALIGNMENT)
             return np.ndarray(spec.known_shape, spec.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
         except Exception as error:
             raise translate(error) from None

@@ -1,0 +1,48 @@
+"""Host memory for incoming arrays. Writing to fresh pages costs more than receiving the data."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+
+from outboard_proto.framing import Array
+
+SMALLEST_KEPT = 32 << 20  # malloc keeps smaller blocks by itself
+LARGEST_KEPT = 1 << 30
+KEEP_SECONDS = 2
+
+
+class StagingMemory:
+    """Keeps the last large block that was freed, briefly, for an array of the same size.
+
+    A block may hold another client's data, so the taker must overwrite all that it uses.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[Array] = deque(maxlen=1)
+        self._expiry: threading.Timer | None = None
+
+    def take(self, size: int) -> Array:
+        if not SMALLEST_KEPT <= size <= LARGEST_KEPT:
+            return np.empty(size, np.uint8)
+        try:
+            block = self._spare.pop()
+        except IndexError:
+            block = None
+        if block is None or len(block) != size:
+            block = np.empty(size, np.uint8)
+        # Every view keeps this array alive, since NumPy does not see through the memoryview.
+        lent = np.frombuffer(block.data, np.uint8)
+        weakref.finalize(lent, self._keep, block).atexit = False
+        return lent
+
+    def _keep(self, block: Array) -> None:
+        self._spare.append(block)
+        if self._expiry is not None:
+            self._expiry.cancel()
+        self._expiry = expiry = threading.Timer(KEEP_SECONDS, self._spare.clear)
+        expiry.daemon = True
+        expiry.start()
