@@ -1,6 +1,7 @@
 """Servers that the whole run shares. Each must end with no session's memory left on it."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ from servers import Server, eventually
 os.environ.pop("OUTBOARD_ADDRESS", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+# A run in the background inherits an ignored SIGINT, and would pass that on to its programs.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
