@@ -13,6 +13,8 @@ import cachetools
 
 from outboard_proto import errors
 from outboard_proto.v1.programs_pb2 import Compile
+from outboard_server.rights import OWNER, Token
+from outboard_server.settings import Settings
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.errors import translate
 from outboard_server.xla.executables import Executable, compile_program
@@ -33,7 +35,7 @@ class _Entry:
 
 
 class Compiler:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
         self.compilations = 0
         self._backend = backend
         self._lock = threading.Lock()
@@ -46,6 +48,7 @@ class Compiler:
         options: Options,
         format: int = Compile.FORMAT_MLIR,
         ask: Ask | None = None,
+        token: Token = OWNER,
     ) -> tuple[Executable, bytes]:
         """Return the executable, and its optimized program as this caller may see it.
 

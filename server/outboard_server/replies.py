@@ -18,6 +18,8 @@ class ReplyStream:
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self.acknowledged = 0
+        self.is_full = False
+        """Whether to flush before posting more."""
         self._send = send
         self._queue: deque[tuple[Reply, Data]] = deque()
         self._queued_bytes = 0
@@ -26,20 +28,29 @@ class ReplyStream:
         self._closed = False
 
     def post(self, reply: Reply, arrays: Sequence[Array] = ()) -> None:
-        """Queue a reply for the next `flush`. The arrays are not needed after this returns."""
-        if not arrays:
-            self._queue.append((reply, b""))
-        else:
-            for part, data in framing.split(reply, arrays):
-                if self._closed:
-                    return
-                self._queued_bytes += len(data)
-                is_full = self._queued_bytes >= framing.CHUNK_BYTES
-                self._queue.append((part, data if is_full else bytes(data)))
-                if is_full:
-                    self.flush(wait=True)
-        if len(self._queue) >= _MAX_QUEUED:
-            self.flush(wait=True)
+        """Queue a reply, with a copy of the arrays, for the next `flush`. Never blocks."""
+        for part, data in framing.split(reply, arrays) if arrays else ((reply, b""),):
+            self._add(part, bytes(data))
+
+    def stream(self, reply: Reply, arrays: Sequence[Array]) -> None:
+        """As `post`, for arrays of any size. It blocks, so hold no lock."""
+        for part, data in framing.split(reply, arrays):
+            if self._closed:
+                return
+            fills = self._queued_bytes + len(data) >= framing.CHUNK_BYTES
+            self._add(part, data if fills else bytes(data))
+            if fills or self.is_full:
+                self.flush(wait=True)
+
+    def _add(self, reply: Reply, data: Data) -> None:
+        self._queue.append((reply, data))
+        self._queued_bytes += len(data)
+        self.is_full = self._queued_bytes >= framing.CHUNK_BYTES or len(self._queue) >= _MAX_QUEUED
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `flush` would send anything."""
+        return bool(self._queue) or self._must_report
 
     def post_outcome(self, id: int, error: errors.Error | None = None) -> None:
         if error is None:
@@ -65,7 +76,7 @@ class ReplyStream:
         self._closed = True
 
     def _send_frame(self) -> None:
-        self._must_report = False
+        self._must_report = self.is_full = False
         self._queued_bytes = size = 0
         frame, data = Replies(acknowledged=self.acknowledged), []
         while self._queue and size < framing.CHUNK_BYTES:

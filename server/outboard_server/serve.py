@@ -7,9 +7,8 @@ import dataclasses
 import gc
 import logging
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 from grpc_reflection.v1alpha import reflection
@@ -18,9 +17,12 @@ from outboard_proto import discovery, rpc
 from outboard_proto.addresses import Address
 from outboard_proto.errors import FailedPrecondition, InvalidArgument
 from outboard_server import service
+from outboard_server.authentication import TokenCheck
 from outboard_server.files import write_private
-from outboard_server.host import MAX_SESSIONS, Host
-from outboard_server.tokens import owner_token
+from outboard_server.host import Host
+from outboard_server.roster import MAX_SESSIONS
+from outboard_server.settings import Settings
+from outboard_server.tokens import TokenBook
 from outboard_server.xla.backend import open_backend
 from outboard_server.xla.ffi import load_handlers
 
@@ -39,17 +41,6 @@ _OPTIONS = [
 ]
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    listen: Address
-    state_dir: Path
-    address_file: Path | None = None
-    data_dir: Path | None = None
-    platform: str | None = None
-    cpu_devices: int | None = None
-    ffi: Sequence[str] = ()
-
-
 @contextlib.contextmanager
 def running(settings: Settings) -> Iterator[Address]:
     """Serve for the length of the block. Yields the owner's address."""
@@ -59,16 +50,16 @@ def running(settings: Settings) -> Iterator[Address]:
             "loopback and Unix sockets are allowed. Reach the server through `ssh -L`."
         )
     with _explaining(f"use the state folder {settings.state_dir}"):
-        token = owner_token(settings.state_dir)
+        tokens = TokenBook(settings.state_dir)
     rpc.keep_freed_chunks()
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS, "outboard-session"),
-        interceptors=[service.TokenCheck(token)],
+        interceptors=[TokenCheck(tokens)],
         options=rpc.options(settings.listen) + _OPTIONS,
         maximum_concurrent_rpcs=_WORKERS,
     )
-    address = dataclasses.replace(_bind(server, settings.listen), token=token)
-    host = Host(open_backend(settings.platform, settings.cpu_devices), settings.data_dir)
+    address = dataclasses.replace(_bind(server, settings.listen), token=tokens.owner_secret)
+    host = Host(open_backend(settings.platform, settings.cpu_devices), settings, tokens)
     for source in settings.ffi:
         load_handlers(source, host.backend.platform)
     server.add_generic_rpc_handlers([service.handlers(host)])

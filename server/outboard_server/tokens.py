@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import fcntl
+import hmac
 import secrets
 from pathlib import Path
 
 from outboard_proto import addresses
 from outboard_proto.errors import FailedPrecondition, InvalidArgument
 from outboard_server.files import write_private
+from outboard_server.rights import OWNER, Token
 
 
 def owner_token(state_dir: Path) -> str:
@@ -25,3 +27,12 @@ def owner_token(state_dir: Path) -> str:
         raise FailedPrecondition(
             f"{path} is damaged ({error}); delete it to get a new one"
         ) from None
+
+
+class TokenBook:
+    def __init__(self, state_dir: Path) -> None:
+        self.owner_secret = owner_token(state_dir)
+
+    def find(self, secret: str) -> Token | None:
+        """The live token that has this secret."""
+        return OWNER if hmac.compare_digest(secret.encode(), self.owner_secret.encode()) else None

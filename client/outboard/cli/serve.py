@@ -16,6 +16,7 @@ from typing import Annotated
 import typer
 
 from outboard.cli.options import CpuDevicesOption, PlatformOption
+from outboard.cli.quantities import duration_option, size_option
 from outboard.wire.endpoint import ADDRESS_VARIABLE
 from outboard_proto import addresses, discovery, rpc
 
@@ -70,6 +71,34 @@ def serve(
             show_default=False,
         ),
     ] = None,
+    device_memory: Annotated[
+        int | None,
+        size_option(
+            "OUTBOARD_DEVICE_MEMORY",
+            "How much of each device to fill before idle sessions' arrays are moved off it.",
+            "most of it",
+        ),
+    ] = None,
+    session_memory: Annotated[
+        int | None,
+        size_option("OUTBOARD_SESSION_MEMORY", "Every session's quota.", "the devices' memory"),
+    ] = None,
+    swap_memory: Annotated[
+        int | None,
+        size_option(
+            "OUTBOARD_SWAP_MEMORY",
+            "How much host memory moved arrays may take before they go to disk.",
+            "half of it; none on the CPU",
+        ),
+    ] = None,
+    resume_grace: Annotated[
+        float,
+        duration_option(
+            "OUTBOARD_RESUME_GRACE",
+            "How long a session waits for a client whose connection was cut.",
+            "5m",
+        ),
+    ] = 300,
     lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
@@ -82,7 +111,8 @@ def serve(
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
     with contextlib.ExitStack() as stack:
         stack.enter_context(rpc.starting_grpc())
-        from outboard_server.serve import Settings, running
+        from outboard_server.serve import running
+        from outboard_server.settings import Settings
 
         if state_dir is None and lifeline is not None:
             state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outboard-")))
@@ -94,6 +124,10 @@ def serve(
             platform=platform and platform.value,
             cpu_devices=cpu_devices,
             ffi=ffi or (),
+            device_memory=device_memory,
+            session_memory=session_memory,
+            swap_memory=swap_memory,
+            resume_grace=resume_grace,
         )
         stop_causes = [_stop_signals()]
         address = stack.enter_context(running(settings))

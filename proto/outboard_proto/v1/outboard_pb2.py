@@ -22,7 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from outboard_proto.v1 import admin_pb2 as outboard__proto_dot_v1_dot_admin__pb2
 from outboard_proto.v1 import devices_pb2 as outboard__proto_dot_v1_dot_devices__pb2
+from outboard_proto.v1 import memory_pb2 as outboard__proto_dot_v1_dot_memory__pb2
 from outboard_proto.v1 import ops_pb2 as outboard__proto_dot_v1_dot_ops__pb2
 from outboard_proto.v1 import programs_pb2 as outboard__proto_dot_v1_dot_programs__pb2
 from outboard_proto.v1 import status_pb2 as outboard__proto_dot_v1_dot_status__pb2
@@ -30,27 +32,27 @@ from outboard_proto.v1 import tensor_pb2 as outboard__proto_dot_v1_dot_tensor__p
 from outboard_proto.v1 import transfers_pb2 as outboard__proto_dot_v1_dot_transfers__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n outboard_proto/v1/outboard.proto\x12\x0boutboard.v1\x1a\x1foutboard_proto/v1/devices.proto\x1a\x1boutboard_proto/v1/ops.proto\x1a outboard_proto/v1/programs.proto\x1a\x1eoutboard_proto/v1/status.proto\x1a\x1eoutboard_proto/v1/tensor.proto\x1a!outboard_proto/v1/transfers.proto\"\x84\x01\n\x05\x42\x61tch\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x15\n\x08sequence\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12&\n\x08\x63ommands\x18\x03 \x03(\x0b\x32\x14.outboard.v1.Command\x12!\n\x05hello\x18\x04 \x01(\x0b\x32\x12.outboard.v1.HelloB\x0b\n\t_sequence\"\xfd\x05\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdata_size\x18\x02 \x01(\x04\x12\x11\n\tmore_size\x18\x03 \x01(\x04\x12\x0f\n\x07release\x18\x13 \x03(\x04\x12#\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12%\n\x07nothing\x18\x05 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12%\n\x06upload\x18\x06 \x01(\x0b\x32\x13.outboard.v1.UploadH\x00\x12\'\n\x07\x64\x65\x63lare\x18\x07 \x01(\x0b\x32\x14.outboard.v1.DeclareH\x00\x12%\n\x06\x61ttach\x18\x08 \x01(\x0b\x32\x13.outboard.v1.AttachH\x00\x12!\n\x04\x66\x61il\x18\t \x01(\x0b\x32\x11.outboard.v1.FailH\x00\x12!\n\x04\x63opy\x18\n \x01(\x0b\x32\x11.outboard.v1.CopyH\x00\x12\'\n\x07\x65xecute\x18\x0b \x01(\x0b\x32\x14.outboard.v1.ExecuteH\x00\x12#\n\x05\x66\x65tch\x18\x0c \x01(\x0b\x32\x12.outboard.v1.FetchH\x00\x12!\n\x04wait\x18\r \x01(\x0b\x32\x11.outboard.v1.WaitH\x00\x12\'\n\x07\x63ompile\x18\x0e \x01(\x0b\x32\x14.outboard.v1.CompileH\x00\x12\x30\n\x0c\x61nalyze_cost\x18\x0f \x01(\x0b\x32\x18.outboard.v1.AnalyzeCostH\x00\x12\x37\n\x10get_memory_stats\x18\x10 \x01(\x0b\x32\x1b.outboard.v1.GetMemoryStatsH\x00\x12;\n\x12get_default_layout\x18\x11 \x01(\x0b\x32\x1d.outboard.v1.GetDefaultLayoutH\x00\x12\x36\n\x0f\x63\x61llback_result\x18\x12 \x01(\x0b\x32\x1b.outboard.v1.CallbackResultH\x00\x12$\n\x02op\x18\x14 \x01(\x0b\x32\x16.outboard.v1.OpCommandH\x00\x42\x06\n\x04kind\"y\n\x07Replies\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x14\n\x0c\x61\x63knowledged\x18\x02 \x01(\x04\x12#\n\x07replies\x18\x03 \x03(\x0b\x32\x12.outboard.v1.Reply\x12%\n\x07welcome\x18\x04 \x01(\x0b\x32\x14.outboard.v1.Welcome\"\x98\x03\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdata_size\x18\x02 \x01(\x04\x12\x11\n\tmore_size\x18\x03 \x01(\x04\x12#\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12\'\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x14.outboard.v1.FailureH\x00\x12\"\n\x04\x64one\x18\x06 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12(\n\x05\x61rray\x18\x07 \x01(\x0b\x32\x17.outboard.v1.TensorSpecH\x00\x12)\n\x08\x63ompiled\x18\x08 \x01(\x0b\x32\x15.outboard.v1.CompiledH\x00\x12-\n\nproperties\x18\t \x01(\x0b\x32\x17.outboard.v1.PropertiesH\x00\x12\x10\n\x06layout\x18\n \x01(\tH\x00\x12)\n\x08\x63\x61llback\x18\x0b \x01(\x0b\x32\x15.outboard.v1.CallbackH\x00\x12\"\n\x02op\x18\x0c \x01(\x0b\x32\x14.outboard.v1.OpReplyH\x00\x42\x06\n\x04kind\"\x07\n\x05\x45mpty\"a\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10outboard_version\x18\x03 \x01(\t\x12\x16\n\x0ejaxlib_version\x18\x04 \x01(\t\"\x92\x01\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x18\n\x10outboard_version\x18\x03 \x01(\t\x12\x16\n\x0ejaxlib_version\x18\x04 \x01(\t\x12\'\n\x08platform\x18\x05 \x01(\x0b\x32\x15.outboard.v1.Platform2\x84\x01\n\x08Outboard\x12\x37\n\x07Session\x12\x12.outboard.v1.Batch\x1a\x14.outboard.v1.Replies(\x01\x30\x01\x12?\n\x06Status\x12\x1a.outboard.v1.StatusRequest\x1a\x19.outboard.v1.ServerStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n outboard_proto/v1/outboard.proto\x12\x0boutboard.v1\x1a\x1doutboard_proto/v1/admin.proto\x1a\x1foutboard_proto/v1/devices.proto\x1a\x1eoutboard_proto/v1/memory.proto\x1a\x1boutboard_proto/v1/ops.proto\x1a outboard_proto/v1/programs.proto\x1a\x1eoutboard_proto/v1/status.proto\x1a\x1eoutboard_proto/v1/tensor.proto\x1a!outboard_proto/v1/transfers.proto\"\x84\x01\n\x05\x42\x61tch\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x15\n\x08sequence\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12&\n\x08\x63ommands\x18\x03 \x03(\x0b\x32\x14.outboard.v1.Command\x12!\n\x05hello\x18\x04 \x01(\x0b\x32\x12.outboard.v1.HelloB\x0b\n\t_sequence\"\xd8\x06\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdata_size\x18\x02 \x01(\x04\x12\x11\n\tmore_size\x18\x03 \x01(\x04\x12\x0f\n\x07release\x18\x13 \x03(\x04\x12#\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12%\n\x07nothing\x18\x05 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12%\n\x06upload\x18\x06 \x01(\x0b\x32\x13.outboard.v1.UploadH\x00\x12\'\n\x07\x64\x65\x63lare\x18\x07 \x01(\x0b\x32\x14.outboard.v1.DeclareH\x00\x12%\n\x06\x61ttach\x18\x08 \x01(\x0b\x32\x13.outboard.v1.AttachH\x00\x12!\n\x04\x66\x61il\x18\t \x01(\x0b\x32\x11.outboard.v1.FailH\x00\x12!\n\x04\x63opy\x18\n \x01(\x0b\x32\x11.outboard.v1.CopyH\x00\x12\'\n\x07\x65xecute\x18\x0b \x01(\x0b\x32\x14.outboard.v1.ExecuteH\x00\x12#\n\x05\x66\x65tch\x18\x0c \x01(\x0b\x32\x12.outboard.v1.FetchH\x00\x12!\n\x04wait\x18\r \x01(\x0b\x32\x11.outboard.v1.WaitH\x00\x12\'\n\x07\x63ompile\x18\x0e \x01(\x0b\x32\x14.outboard.v1.CompileH\x00\x12\x30\n\x0c\x61nalyze_cost\x18\x0f \x01(\x0b\x32\x18.outboard.v1.AnalyzeCostH\x00\x12\x37\n\x10get_memory_stats\x18\x10 \x01(\x0b\x32\x1b.outboard.v1.GetMemoryStatsH\x00\x12;\n\x12get_default_layout\x18\x11 \x01(\x0b\x32\x1d.outboard.v1.GetDefaultLayoutH\x00\x12\'\n\x07reserve\x18\x15 \x01(\x0b\x32\x14.outboard.v1.ReserveH\x00\x12\x30\n\x0c\x61wait_recall\x18\x16 \x01(\x0b\x32\x18.outboard.v1.AwaitRecallH\x00\x12\x36\n\x0f\x63\x61llback_result\x18\x12 \x01(\x0b\x32\x1b.outboard.v1.CallbackResultH\x00\x12$\n\x02op\x18\x14 \x01(\x0b\x32\x16.outboard.v1.OpCommandH\x00\x42\x06\n\x04kind\"y\n\x07Replies\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x14\n\x0c\x61\x63knowledged\x18\x02 \x01(\x04\x12#\n\x07replies\x18\x03 \x03(\x0b\x32\x12.outboard.v1.Reply\x12%\n\x07welcome\x18\x04 \x01(\x0b\x32\x14.outboard.v1.Welcome\"\xbf\x03\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tdata_size\x18\x02 \x01(\x04\x12\x11\n\tmore_size\x18\x03 \x01(\x04\x12#\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12\'\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x14.outboard.v1.FailureH\x00\x12\"\n\x04\x64one\x18\x06 \x01(\x0b\x32\x12.outboard.v1.EmptyH\x00\x12(\n\x05\x61rray\x18\x07 \x01(\x0b\x32\x17.outboard.v1.TensorSpecH\x00\x12)\n\x08\x63ompiled\x18\x08 \x01(\x0b\x32\x15.outboard.v1.CompiledH\x00\x12-\n\nproperties\x18\t \x01(\x0b\x32\x17.outboard.v1.PropertiesH\x00\x12\x10\n\x06layout\x18\n \x01(\tH\x00\x12)\n\x08\x63\x61llback\x18\x0b \x01(\x0b\x32\x15.outboard.v1.CallbackH\x00\x12\"\n\x02op\x18\x0c \x01(\x0b\x32\x14.outboard.v1.OpReplyH\x00\x12%\n\x06\x63redit\x18\r \x01(\x0b\x32\x13.outboard.v1.CreditH\x00\x42\x06\n\x04kind\"\x07\n\x05\x45mpty\"a\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x18\n\x10outboard_version\x18\x03 \x01(\t\x12\x16\n\x0ejaxlib_version\x18\x04 \x01(\t\"\xb7\x01\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x18\n\x10outboard_version\x18\x03 \x01(\t\x12\x16\n\x0ejaxlib_version\x18\x04 \x01(\t\x12\'\n\x08platform\x18\x05 \x01(\x0b\x32\x15.outboard.v1.Platform\x12#\n\x06\x63redit\x18\x06 \x01(\x0b\x32\x13.outboard.v1.Credit2\xb7\x03\n\x08Outboard\x12\x37\n\x07Session\x12\x12.outboard.v1.Batch\x1a\x14.outboard.v1.Replies(\x01\x30\x01\x12?\n\x06Status\x12\x1a.outboard.v1.StatusRequest\x1a\x19.outboard.v1.ServerStatus\x12>\n\x05\x45vict\x12\x19.outboard.v1.EvictRequest\x1a\x1a.outboard.v1.EvictResponse\x12P\n\x0b\x43reateToken\x12\x1f.outboard.v1.CreateTokenRequest\x1a .outboard.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.outboard.v1.ListTokensRequest\x1a\x1f.outboard.v1.ListTokensResponse\x12P\n\x0bRevokeToken\x12\x1f.outboard.v1.RevokeTokenRequest\x1a .outboard.v1.RevokeTokenResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard_proto.v1.outboard_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_BATCH']._serialized_start=245
-  _globals['_BATCH']._serialized_end=377
-  _globals['_COMMAND']._serialized_start=380
-  _globals['_COMMAND']._serialized_end=1145
-  _globals['_REPLIES']._serialized_start=1147
-  _globals['_REPLIES']._serialized_end=1268
-  _globals['_REPLY']._serialized_start=1271
-  _globals['_REPLY']._serialized_end=1679
-  _globals['_EMPTY']._serialized_start=1681
-  _globals['_EMPTY']._serialized_end=1688
-  _globals['_HELLO']._serialized_start=1690
-  _globals['_HELLO']._serialized_end=1787
-  _globals['_WELCOME']._serialized_start=1790
-  _globals['_WELCOME']._serialized_end=1936
-  _globals['_OUTBOARD']._serialized_start=1939
-  _globals['_OUTBOARD']._serialized_end=2071
+  _globals['_BATCH']._serialized_start=308
+  _globals['_BATCH']._serialized_end=440
+  _globals['_COMMAND']._serialized_start=443
+  _globals['_COMMAND']._serialized_end=1299
+  _globals['_REPLIES']._serialized_start=1301
+  _globals['_REPLIES']._serialized_end=1422
+  _globals['_REPLY']._serialized_start=1425
+  _globals['_REPLY']._serialized_end=1872
+  _globals['_EMPTY']._serialized_start=1874
+  _globals['_EMPTY']._serialized_end=1881
+  _globals['_HELLO']._serialized_start=1883
+  _globals['_HELLO']._serialized_end=1980
+  _globals['_WELCOME']._serialized_start=1983
+  _globals['_WELCOME']._serialized_end=2166
+  _globals['_OUTBOARD']._serialized_start=2169
+  _globals['_OUTBOARD']._serialized_end=2608
 # @@protoc_insertion_point(module_scope)

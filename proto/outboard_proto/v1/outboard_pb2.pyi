@@ -1,4 +1,6 @@
+from outboard_proto.v1 import admin_pb2 as _admin_pb2
 from outboard_proto.v1 import devices_pb2 as _devices_pb2
+from outboard_proto.v1 import memory_pb2 as _memory_pb2
 from outboard_proto.v1 import ops_pb2 as _ops_pb2
 from outboard_proto.v1 import programs_pb2 as _programs_pb2
 from outboard_proto.v1 import status_pb2 as _status_pb2
@@ -25,7 +27,7 @@ class Batch(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., sequence: _Optional[int] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("id", "data_size", "more_size", "release", "chunk", "nothing", "upload", "declare", "attach", "fail", "copy", "execute", "fetch", "wait", "compile", "analyze_cost", "get_memory_stats", "get_default_layout", "callback_result", "op")
+    __slots__ = ("id", "data_size", "more_size", "release", "chunk", "nothing", "upload", "declare", "attach", "fail", "copy", "execute", "fetch", "wait", "compile", "analyze_cost", "get_memory_stats", "get_default_layout", "reserve", "await_recall", "callback_result", "op")
     ID_FIELD_NUMBER: _ClassVar[int]
     DATA_SIZE_FIELD_NUMBER: _ClassVar[int]
     MORE_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +46,8 @@ class Command(_message.Message):
     ANALYZE_COST_FIELD_NUMBER: _ClassVar[int]
     GET_MEMORY_STATS_FIELD_NUMBER: _ClassVar[int]
     GET_DEFAULT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    AWAIT_RECALL_FIELD_NUMBER: _ClassVar[int]
     CALLBACK_RESULT_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -64,9 +68,11 @@ class Command(_message.Message):
     analyze_cost: _programs_pb2.AnalyzeCost
     get_memory_stats: _devices_pb2.GetMemoryStats
     get_default_layout: _devices_pb2.GetDefaultLayout
+    reserve: _memory_pb2.Reserve
+    await_recall: _memory_pb2.AwaitRecall
     callback_result: _programs_pb2.CallbackResult
     op: _ops_pb2.OpCommand
-    def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., nothing: _Optional[_Union[Empty, _Mapping]] = ..., upload: _Optional[_Union[_transfers_pb2.Upload, _Mapping]] = ..., declare: _Optional[_Union[_transfers_pb2.Declare, _Mapping]] = ..., attach: _Optional[_Union[_transfers_pb2.Attach, _Mapping]] = ..., fail: _Optional[_Union[_transfers_pb2.Fail, _Mapping]] = ..., copy: _Optional[_Union[_transfers_pb2.Copy, _Mapping]] = ..., execute: _Optional[_Union[_programs_pb2.Execute, _Mapping]] = ..., fetch: _Optional[_Union[_transfers_pb2.Fetch, _Mapping]] = ..., wait: _Optional[_Union[_transfers_pb2.Wait, _Mapping]] = ..., compile: _Optional[_Union[_programs_pb2.Compile, _Mapping]] = ..., analyze_cost: _Optional[_Union[_programs_pb2.AnalyzeCost, _Mapping]] = ..., get_memory_stats: _Optional[_Union[_devices_pb2.GetMemoryStats, _Mapping]] = ..., get_default_layout: _Optional[_Union[_devices_pb2.GetDefaultLayout, _Mapping]] = ..., callback_result: _Optional[_Union[_programs_pb2.CallbackResult, _Mapping]] = ..., op: _Optional[_Union[_ops_pb2.OpCommand, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., nothing: _Optional[_Union[Empty, _Mapping]] = ..., upload: _Optional[_Union[_transfers_pb2.Upload, _Mapping]] = ..., declare: _Optional[_Union[_transfers_pb2.Declare, _Mapping]] = ..., attach: _Optional[_Union[_transfers_pb2.Attach, _Mapping]] = ..., fail: _Optional[_Union[_transfers_pb2.Fail, _Mapping]] = ..., copy: _Optional[_Union[_transfers_pb2.Copy, _Mapping]] = ..., execute: _Optional[_Union[_programs_pb2.Execute, _Mapping]] = ..., fetch: _Optional[_Union[_transfers_pb2.Fetch, _Mapping]] = ..., wait: _Optional[_Union[_transfers_pb2.Wait, _Mapping]] = ..., compile: _Optional[_Union[_programs_pb2.Compile, _Mapping]] = ..., analyze_cost: _Optional[_Union[_programs_pb2.AnalyzeCost, _Mapping]] = ..., get_memory_stats: _Optional[_Union[_devices_pb2.GetMemoryStats, _Mapping]] = ..., get_default_layout: _Optional[_Union[_devices_pb2.GetDefaultLayout, _Mapping]] = ..., reserve: _Optional[_Union[_memory_pb2.Reserve, _Mapping]] = ..., await_recall: _Optional[_Union[_memory_pb2.AwaitRecall, _Mapping]] = ..., callback_result: _Optional[_Union[_programs_pb2.CallbackResult, _Mapping]] = ..., op: _Optional[_Union[_ops_pb2.OpCommand, _Mapping]] = ...) -> None: ...
 
 class Replies(_message.Message):
     __slots__ = ("data", "acknowledged", "replies", "welcome")
@@ -81,7 +87,7 @@ class Replies(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., acknowledged: _Optional[int] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "data_size", "more_size", "chunk", "failure", "done", "array", "compiled", "properties", "layout", "callback", "op")
+    __slots__ = ("id", "data_size", "more_size", "chunk", "failure", "done", "array", "compiled", "properties", "layout", "callback", "op", "credit")
     ID_FIELD_NUMBER: _ClassVar[int]
     DATA_SIZE_FIELD_NUMBER: _ClassVar[int]
     MORE_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +100,7 @@ class Reply(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     CALLBACK_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
     id: int
     data_size: int
     more_size: int
@@ -106,7 +113,8 @@ class Reply(_message.Message):
     layout: str
     callback: _programs_pb2.Callback
     op: _ops_pb2.OpReply
-    def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., failure: _Optional[_Union[_tensor_pb2.Failure, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., array: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., compiled: _Optional[_Union[_programs_pb2.Compiled, _Mapping]] = ..., properties: _Optional[_Union[_devices_pb2.Properties, _Mapping]] = ..., layout: _Optional[str] = ..., callback: _Optional[_Union[_programs_pb2.Callback, _Mapping]] = ..., op: _Optional[_Union[_ops_pb2.OpReply, _Mapping]] = ...) -> None: ...
+    credit: _memory_pb2.Credit
+    def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., failure: _Optional[_Union[_tensor_pb2.Failure, _Mapping]] = ..., done: _Optional[_Union[Empty, _Mapping]] = ..., array: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., compiled: _Optional[_Union[_programs_pb2.Compiled, _Mapping]] = ..., properties: _Optional[_Union[_devices_pb2.Properties, _Mapping]] = ..., layout: _Optional[str] = ..., callback: _Optional[_Union[_programs_pb2.Callback, _Mapping]] = ..., op: _Optional[_Union[_ops_pb2.OpReply, _Mapping]] = ..., credit: _Optional[_Union[_memory_pb2.Credit, _Mapping]] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
@@ -125,15 +133,17 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform")
+    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform", "credit")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
     JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     session_id: str
     outboard_version: str
     jaxlib_version: str
     platform: _devices_pb2.Platform
-    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ...) -> None: ...
+    credit: _memory_pb2.Credit
+    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ..., credit: _Optional[_Union[_memory_pb2.Credit, _Mapping]] = ...) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard_proto.v1 import devices_pb2 as outboard__proto_dot_v1_dot_devices__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutboard_proto/v1/status.proto\x12\x0boutboard.v1\x1a\x1foutboard_proto/v1/devices.proto\"\x0f\n\rStatusRequest\"\xe6\x01\n\x0cServerStatus\x12\x18\n\x10outboard_version\x18\x01 \x01(\t\x12\x16\n\x0ejaxlib_version\x18\x02 \x01(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12$\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x13.outboard.v1.Device\x12\x14\n\x0c\x62ytes_in_use\x18\x05 \x01(\x04\x12\x14\n\x0c\x63ompilations\x18\x06 \x01(\x04\x12\x12\n\nexecutions\x18\x07 \x01(\x04\x12,\n\x08sessions\x18\x08 \x03(\x0b\x32\x1a.outboard.v1.SessionStatus\"\xa6\x01\n\rSessionStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x14\n\x0c\x62ytes_in_use\x18\x04 \x01(\x04\x12\x15\n\rbytes_swapped\x18\x05 \x01(\x04\x12\x16\n\x0e\x64\x65vice_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07tensors\x18\x07 \x01(\x04\x12\x12\n\nexecutions\x18\x08 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoutboard_proto/v1/status.proto\x12\x0boutboard.v1\x1a\x1foutboard_proto/v1/devices.proto\"\x0f\n\rStatusRequest\"\xcf\x02\n\x0cServerStatus\x12\x18\n\x10outboard_version\x18\x01 \x01(\t\x12\x16\n\x0ejaxlib_version\x18\x02 \x01(\t\x12\x10\n\x08platform\x18\x03 \x01(\t\x12$\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x13.outboard.v1.Device\x12\x14\n\x0c\x62ytes_in_use\x18\x05 \x01(\x04\x12\x14\n\x0c\x63ompilations\x18\x06 \x01(\x04\x12\x12\n\nexecutions\x18\x07 \x01(\x04\x12,\n\x08sessions\x18\x08 \x03(\x0b\x32\x1a.outboard.v1.SessionStatus\x12\x15\n\rbytes_swapped\x18\t \x01(\x04\x12&\n\x05pools\x18\n \x03(\x0b\x32\x17.outboard.v1.PoolStatus\x12(\n\x06tokens\x18\x0b \x03(\x0b\x32\x18.outboard.v1.TokenStatus\"K\n\nPoolStatus\x12\x12\n\ndevice_ids\x18\x01 \x03(\x05\x12\x14\n\x0c\x62ytes_in_use\x18\x02 \x01(\x04\x12\x13\n\x0b\x62ytes_limit\x18\x03 \x01(\x04\"`\n\x0bTokenStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x62ytes_in_use\x18\x02 \x01(\x04\x12\x15\n\rbytes_swapped\x18\x03 \x01(\x04\x12\x16\n\x0e\x64\x65vice_seconds\x18\x04 \x01(\x01\"\x8e\x02\n\rSessionStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x14\n\x0c\x62ytes_in_use\x18\x04 \x01(\x04\x12\x15\n\rbytes_swapped\x18\x05 \x01(\x04\x12\x16\n\x0e\x64\x65vice_seconds\x18\x06 \x01(\x01\x12\x0f\n\x07tensors\x18\x07 \x01(\x04\x12\x12\n\nexecutions\x18\x08 \x01(\x04\x12\r\n\x05token\x18\t \x01(\t\x12\x0f\n\x07is_lost\x18\n \x01(\x08\x12\r\n\x05quota\x18\x0b \x01(\x04\x12\x0e\n\x06queued\x18\x0c \x01(\x04\x12\x11\n\twaits_for\x18\r \x01(\t\x12\x14\n\x0cidle_seconds\x18\x0e \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,7 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=80
   _globals['_STATUSREQUEST']._serialized_end=95
   _globals['_SERVERSTATUS']._serialized_start=98
-  _globals['_SERVERSTATUS']._serialized_end=328
-  _globals['_SESSIONSTATUS']._serialized_start=331
-  _globals['_SESSIONSTATUS']._serialized_end=497
+  _globals['_SERVERSTATUS']._serialized_end=433
+  _globals['_POOLSTATUS']._serialized_start=435
+  _globals['_POOLSTATUS']._serialized_end=510
+  _globals['_TOKENSTATUS']._serialized_start=512
+  _globals['_TOKENSTATUS']._serialized_end=608
+  _globals['_SESSIONSTATUS']._serialized_start=611
+  _globals['_SESSIONSTATUS']._serialized_end=881
 # @@protoc_insertion_point(module_scope)

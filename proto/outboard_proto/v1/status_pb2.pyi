@@ -12,7 +12,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ServerStatus(_message.Message):
-    __slots__ = ("outboard_version", "jaxlib_version", "platform", "devices", "bytes_in_use", "compilations", "executions", "sessions")
+    __slots__ = ("outboard_version", "jaxlib_version", "platform", "devices", "bytes_in_use", "compilations", "executions", "sessions", "bytes_swapped", "pools", "tokens")
     OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
     JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,9 @@ class ServerStatus(_message.Message):
     COMPILATIONS_FIELD_NUMBER: _ClassVar[int]
     EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SWAPPED_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     outboard_version: str
     jaxlib_version: str
     platform: str
@@ -29,10 +32,35 @@ class ServerStatus(_message.Message):
     compilations: int
     executions: int
     sessions: _containers.RepeatedCompositeFieldContainer[SessionStatus]
-    def __init__(self, outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[_devices_pb2.Device, _Mapping]]] = ..., bytes_in_use: _Optional[int] = ..., compilations: _Optional[int] = ..., executions: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ...) -> None: ...
+    bytes_swapped: int
+    pools: _containers.RepeatedCompositeFieldContainer[PoolStatus]
+    tokens: _containers.RepeatedCompositeFieldContainer[TokenStatus]
+    def __init__(self, outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[_devices_pb2.Device, _Mapping]]] = ..., bytes_in_use: _Optional[int] = ..., compilations: _Optional[int] = ..., executions: _Optional[int] = ..., sessions: _Optional[_Iterable[_Union[SessionStatus, _Mapping]]] = ..., bytes_swapped: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[PoolStatus, _Mapping]]] = ..., tokens: _Optional[_Iterable[_Union[TokenStatus, _Mapping]]] = ...) -> None: ...
+
+class PoolStatus(_message.Message):
+    __slots__ = ("device_ids", "bytes_in_use", "bytes_limit")
+    DEVICE_IDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    device_ids: _containers.RepeatedScalarFieldContainer[int]
+    bytes_in_use: int
+    bytes_limit: int
+    def __init__(self, device_ids: _Optional[_Iterable[int]] = ..., bytes_in_use: _Optional[int] = ..., bytes_limit: _Optional[int] = ...) -> None: ...
+
+class TokenStatus(_message.Message):
+    __slots__ = ("name", "bytes_in_use", "bytes_swapped", "device_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BYTES_IN_USE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SWAPPED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    bytes_in_use: int
+    bytes_swapped: int
+    device_seconds: float
+    def __init__(self, name: _Optional[str] = ..., bytes_in_use: _Optional[int] = ..., bytes_swapped: _Optional[int] = ..., device_seconds: _Optional[float] = ...) -> None: ...
 
 class SessionStatus(_message.Message):
-    __slots__ = ("id", "name", "transport", "bytes_in_use", "bytes_swapped", "device_seconds", "tensors", "executions")
+    __slots__ = ("id", "name", "transport", "bytes_in_use", "bytes_swapped", "device_seconds", "tensors", "executions", "token", "is_lost", "quota", "queued", "waits_for", "idle_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +69,12 @@ class SessionStatus(_message.Message):
     DEVICE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    IS_LOST_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FOR_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     transport: str
@@ -49,4 +83,10 @@ class SessionStatus(_message.Message):
     device_seconds: float
     tensors: int
     executions: int
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_in_use: _Optional[int] = ..., bytes_swapped: _Optional[int] = ..., device_seconds: _Optional[float] = ..., tensors: _Optional[int] = ..., executions: _Optional[int] = ...) -> None: ...
+    token: str
+    is_lost: bool
+    quota: int
+    queued: int
+    waits_for: str
+    idle_seconds: float
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., transport: _Optional[str] = ..., bytes_in_use: _Optional[int] = ..., bytes_swapped: _Optional[int] = ..., device_seconds: _Optional[float] = ..., tensors: _Optional[int] = ..., executions: _Optional[int] = ..., token: _Optional[str] = ..., is_lost: _Optional[bool] = ..., quota: _Optional[int] = ..., queued: _Optional[int] = ..., waits_for: _Optional[str] = ..., idle_seconds: _Optional[float] = ...) -> None: ...

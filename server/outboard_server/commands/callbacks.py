@@ -82,7 +82,7 @@ class Callbacks:
         try:
             if self._session.closed:
                 raise Cancelled("the client has gone")
-            self._session.replies.post(Reply(id=id, callback=callback), arrays)
+            self._session.replies.stream(Reply(id=id, callback=callback), arrays)
             self._session.replies.flush()
             outcome = _wait(outcomes, is_in_the_way)
         finally:

@@ -85,7 +85,8 @@ class DownloadCommands:
         except Error as error:
             self._replies.post_outcome(id, error)
         else:
-            self._replies.post(Reply(id=id, array=type.wire_spec), arrays)
+            send = self._replies.stream if type.nbytes > framing.CHUNK_BYTES else self._replies.post
+            send(Reply(id=id, array=type.wire_spec), arrays)
 
     def _confirm(self, id: int, tensor: Tensor) -> None:
         buffer = tensor.buffer

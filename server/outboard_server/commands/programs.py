@@ -84,7 +84,7 @@ class ProgramCommands:
             options = read_options(request.options, session.backend, same_jaxlib)
             ask = functools.partial(self.callbacks.ask_partitioner, id)
             executable, optimized = session.host.compiler.compile(
-                code.tobytes(), options, request.format, ask
+                code.tobytes(), options, request.format, ask, session.token
             )
         except Error as error:
             with session.lock:
@@ -95,7 +95,7 @@ class ProgramCommands:
             if id in self._executables:  # else the client gave up on it
                 self._executables[id] = executable
         reply = Reply(id=id, compiled=executable.description)
-        self._replies.post(reply, [np.frombuffer(optimized, np.uint8)])
+        self._replies.stream(reply, [np.frombuffer(optimized, np.uint8)])
 
     def _analyze_cost(self, command: Command, _: memoryview) -> None:
         try:

@@ -58,6 +58,7 @@ class Executable:
         self._devices = tuple(loaded.local_devices())
         self.is_sharded = len(self._devices) > 1
         self.callbacks = program.callbacks
+        self.has_control_flow = program.has_control_flow
 
         hlo_bytes = loaded.hlo_modules()[0].as_serialized_hlo_module_proto()
         hlo = xla_pb2.HloModule.FromString(hlo_bytes)

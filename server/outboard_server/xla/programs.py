@@ -53,6 +53,7 @@ class Program:
     module: Any
     key: bytes = b""  # equal for programs that differ only in file names and line numbers
     has_effects: bool = False
+    has_control_flow: bool = False  # so its inputs decide how long it runs
     callbacks: list[CallbackSite | None] = field(default_factory=list)  # None: optimized away
     partitioner_calls: list[Any] = field(default_factory=list)
 
@@ -86,6 +87,8 @@ def read_program(code: bytes, format: int = Compile.FORMAT_MLIR) -> Program:
                     checked_types.add(type)
             if operation.name == "stablehlo.custom_call":
                 _inspect_custom_call(operation, program)
+            elif operation.name in ("stablehlo.while", "stablehlo.case", "stablehlo.if"):
+                program.has_control_flow = True
             elif operation.name in ("stablehlo.send", "stablehlo.recv"):
                 _inspect_host_transfer(operation, program, chains)
             return ir.WalkResult.ADVANCE
