@@ -91,6 +91,33 @@ def serve(
             "half of it; none on the CPU",
         ),
     ] = None,
+    swap_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="OUTBOARD_SWAP_DIR",
+            file_okay=False,
+            help="Where moved arrays go on disk.",
+            show_default="in the state folder",
+        ),
+    ] = None,
+    compile_cache: Annotated[
+        int,
+        size_option(
+            "OUTBOARD_COMPILE_CACHE",
+            "How much disk compiled programs may take. 0 keeps none.",
+            "4GiB",
+        ),
+    ] = 4 << 30,
+    compile_memory: Annotated[
+        int | None,
+        size_option(
+            "OUTBOARD_COMPILE_MEMORY", "How much host memory one compile may take.", "half of it"
+        ),
+    ] = None,
+    compile_timeout: Annotated[
+        float,
+        duration_option("OUTBOARD_COMPILE_TIMEOUT", "How long one compile may take.", "30m"),
+    ] = 1800,
     resume_grace: Annotated[
         float,
         duration_option(
@@ -127,6 +154,10 @@ def serve(
             device_memory=device_memory,
             session_memory=session_memory,
             swap_memory=swap_memory,
+            swap_dir=swap_dir and swap_dir.expanduser(),
+            compile_cache=compile_cache,
+            compile_memory=compile_memory,
+            compile_timeout=compile_timeout,
             resume_grace=resume_grace,
         )
         stop_causes = [_stop_signals()]
