@@ -5,6 +5,7 @@ against servers from another environment, with another jaxlib.
 """
 
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
@@ -14,6 +15,14 @@ from pathlib import Path
 
 from outboard.wire.channel import Channel
 from outboard_proto import addresses
+from outboard_proto.v1.admin_pb2 import (
+    CreateTokenRequest,
+    CreateTokenResponse,
+    EvictRequest,
+    EvictResponse,
+    RevokeTokenRequest,
+    RevokeTokenResponse,
+)
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 
 PLATFORM = os.environ.get("OUTBOARD_TEST_PLATFORM", "cpu")
@@ -93,16 +102,36 @@ class Server:
             self.process.kill()
             self.process.wait()
 
-    def status(self):
-        with contextlib.closing(Channel(self.parsed)) as channel:
-            return channel.call("Status", StatusRequest(), ServerStatus)
+    def call(self, method, request, response, address=None):
+        """One unary call, as the owner or as the holder of `address`."""
+        with contextlib.closing(Channel(addresses.parse(address or self.address))) as channel:
+            return channel.call(method, request, response)
+
+    def status(self, address=None):
+        return self.call("Status", StatusRequest(), ServerStatus, address)
+
+    def token(self, name, memory=None, weight=None, allow=(), deny=()):
+        """Create a token, and return its holder's address. `memory` is in bytes."""
+        request = CreateTokenRequest(
+            name=name, memory=memory, weight=weight, allow=allow, deny=deny
+        )
+        secret = self.call("CreateToken", request, CreateTokenResponse).secret
+        return dataclasses.replace(self.parsed, token=secret).with_secret()
+
+    def revoke(self, name):
+        """Returns how many sessions that ended."""
+        request = RevokeTokenRequest(name=name)
+        return self.call("RevokeToken", request, RevokeTokenResponse).sessions_ended
+
+    def evict(self, id, reason="", address=None):
+        self.call("Evict", EvictRequest(session_id=id, reason=reason), EvictResponse, address)
 
     def session(self, id):
         return next((session for session in self.status().sessions if session.id == id), None)
 
     def run(self, code, **variables):
         """Run a client program to its end, and return what it printed."""
-        result = run_python(code, OUTBOARD_ADDRESS=self.address, **variables)
+        result = run_python(code, **{"OUTBOARD_ADDRESS": self.address} | variables)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

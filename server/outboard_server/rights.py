@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from outboard_proto.errors import PermissionDenied
+from outboard_proto.errors import InvalidArgument, PermissionDenied
+
+MAX_NAME_LENGTH = 64
+MIN_WEIGHT, MAX_WEIGHT = 0.01, 1000
+MAX_MEMORY = (1 << 63) - 1
 
 
 class Permission(enum.StrEnum):
@@ -16,6 +22,9 @@ class Permission(enum.StrEnum):
     KERNELS = "kernels"  # run raw kernels, such as Pallas and Triton
 
 
+DEFAULT_PERMISSIONS = frozenset(Permission) - {Permission.KERNELS}
+
+
 @dataclass(frozen=True)
 class Token:
     """It holds no secret. Its name is unique among the live ones, and owns its variables."""
@@ -23,8 +32,10 @@ class Token:
     name: str
     memory: int | None = None
     weight: float = 1
-    permissions: frozenset[Permission] = frozenset(Permission) - {Permission.KERNELS}
+    permissions: frozenset[Permission] = DEFAULT_PERMISSIONS
     is_owner: bool = False
+    digest: bytes = field(default=b"", repr=False)
+    """Of its secret. It tells the token from a revoked one of the same name."""
 
     def require(self, permission: Permission, action: str) -> None:
         if permission not in self.permissions:
@@ -33,5 +44,62 @@ class Token:
                 f"with `outboard token create --allow {permission}`"
             )
 
+    def oversees(self, token_name: str) -> bool:
+        """Whether its holder may see and end that token's sessions."""
+        return self.is_owner or self.name == token_name
+
 
 OWNER = Token("owner", permissions=frozenset(Permission), is_owner=True)
+
+
+def check(token: Token) -> None:
+    """Refuse a name, quota or weight that no holder may have."""
+    _check_name(token.name)
+    if token.memory is not None and not 0 < token.memory <= MAX_MEMORY:
+        raise InvalidArgument(
+            f"a token's memory is from 1 to 2^63 - 1 bytes, not {token.memory}; "
+            "leave it out for no quota"
+        )
+    if not MIN_WEIGHT <= token.weight <= MAX_WEIGHT:
+        raise InvalidArgument(
+            f"a token's weight is from {MIN_WEIGHT} to {MAX_WEIGHT}, not {token.weight:.10g}"
+        )
+
+
+def _check_name(name: str) -> None:
+    """Errors do not repeat the name, which could be an address pasted in the wrong place."""
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise InvalidArgument(
+            f"a token's name has 1 to {MAX_NAME_LENGTH} characters, not {len(name)}"
+        )
+    for character in name:
+        if not character.isprintable() or character in "/\\":
+            raise InvalidArgument(f"a token's name cannot contain {character!r}")
+    if name[0] in " .-":
+        raise InvalidArgument(f"a token's name cannot start with {name[0]!r}")
+    if name[-1] == " ":
+        raise InvalidArgument("a token's name cannot end with a space")
+    if folded(name) == OWNER.name:
+        raise InvalidArgument(f"the name {OWNER.name!r} is reserved for the server's own token")
+
+
+def folded(name: str) -> str:
+    """Equal for names that people, and some file systems, would take for the same."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def permissions_named(names: Iterable[str]) -> frozenset[Permission]:
+    named = set(names)
+    if unknown := named - set(Permission):
+        raise InvalidArgument(
+            f"there is no permission {min(unknown)[:20]!r}; choose from {', '.join(Permission)}"
+        )
+    return frozenset(map(Permission, named))
+
+
+def granted(allow: Iterable[str], deny: Iterable[str]) -> frozenset[Permission]:
+    """The default permissions, with these changes."""
+    allowed, denied = permissions_named(allow), permissions_named(deny)
+    if both := allowed & denied:
+        raise InvalidArgument(f"the permission '{min(both)}' is both allowed and denied")
+    return (DEFAULT_PERMISSIONS | allowed) - denied

@@ -1,38 +1,149 @@
-"""The owner's token, which lasts as long as the state folder does."""
+"""The tokens of a state folder, which several servers may share."""
 
 from __future__ import annotations
 
-import fcntl
+import contextlib
+import dataclasses
+import difflib
+import errno
+import hashlib
 import hmac
 import secrets
+import time
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 from outboard_proto import addresses
-from outboard_proto.errors import FailedPrecondition, InvalidArgument
-from outboard_server.files import write_private
+from outboard_proto.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+)
+from outboard_server import rights, token_file
+from outboard_server.files import locked, write_private
 from outboard_server.rights import OWNER, Token
+from outboard_server.token_file import MAX_TOKENS, Entry
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def owner_token(state_dir: Path) -> str:
-    """Read the token, or make it. Servers that start together agree on one."""
-    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path = state_dir / "owner-token"
-    with (state_dir / "owner-token.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+class TokenBook:
+    """The file is the truth: each question reads it, and each change locks, reads and replaces it.
+
+    Any thread may call any method.
+    """
+
+    def __init__(self, state_dir: Path) -> None:
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.owner_secret = _owner_secret(state_dir / "owner-token")
+        self._path = state_dir / "tokens.json"
+        self._decoded: tuple[bytes | None, list[Entry] | str] = (None, [])
+        self.entries()
+
+    def entries(self) -> list[Entry]:
+        """Oldest first, without the owner's. Raises FailedPrecondition if the file is unusable."""
+        # The bytes are compared, since two quick changes can leave the same size, time and inode.
+        try:
+            with self._path.open("rb") as file:
+                data = file.read(token_file.MAX_BYTES + 1)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise FailedPrecondition(f"cannot read {self._path}: {error.strerror}") from None
+        known, outcome = self._decoded
+        if data != known:
+            try:
+                outcome = token_file.decode(data, str(self._path))
+            except FailedPrecondition as damage:
+                outcome = str(damage)
+            self._decoded = data, outcome
+        if isinstance(outcome, str):
+            raise FailedPrecondition(outcome)
+        return list(outcome)
+
+    def find(self, secret: str) -> Token | None:
+        """The live token that has this secret. The time taken says nothing of a near miss."""
+        digest = _digest(secret)
+        if hmac.compare_digest(digest, _digest(self.owner_secret)):
+            return OWNER
+        found = [token for token, _ in self.entries() if hmac.compare_digest(digest, token.digest)]
+        return found[0] if found else None
+
+    def create(self, wanted: Token) -> tuple[Entry, str]:
+        """Returns the secret too, which is stored nowhere."""
+        secret = _new_secret()
+        name = unicodedata.normalize("NFC", wanted.name)
+        token = dataclasses.replace(wanted, name=name, digest=_digest(secret))
+        rights.check(token)
+        with self._changing("no token was made") as entries:
+            for other, _ in entries:
+                if rights.folded(other.name) == rights.folded(name):
+                    raise AlreadyExists(
+                        f"there is already a token named {other.name!r}; to give it a new secret "
+                        "or new rights, revoke it and create it again"
+                    )
+            if len(entries) >= MAX_TOKENS:
+                raise ResourceExhausted(
+                    f"the server already has its limit of {MAX_TOKENS} tokens; revoke one"
+                )
+            entries.append(
+                entry := Entry(token, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+            )
+        return entry, secret
+
+    def revoke(self, name: str) -> Token:
+        if rights.folded(name) == OWNER.name:
+            raise InvalidArgument(
+                "the owner's token cannot be revoked; to replace it, delete owner-token in the "
+                "state folder and restart the server"
+            )
+        with self._changing("the token still works") as entries:
+            names = [rights.folded(token.name) for token, _ in entries]
+            if rights.folded(name) not in names:
+                # What was typed is not repeated: it may be the token's secret.
+                close = difflib.get_close_matches(rights.folded(name), names, 1)
+                hint = close and f"did you mean {entries[names.index(close[0])].token.name!r}?"
+                raise NotFound(f"no token has that name; {hint or 'see `outboard token list`'}")
+            return entries.pop(names.index(rights.folded(name))).token
+
+    @contextlib.contextmanager
+    def _changing(self, if_full: str) -> Iterator[list[Entry]]:
+        try:
+            with locked(self._path):
+                yield (entries := self.entries())
+                write_private(self._path, token_file.encode(entries))
+        except OSError as error:
+            cause = f"cannot write {self._path}: {error.strerror}"
+            if error.errno in _NO_ROOM:
+                raise ResourceExhausted(f"{cause}; {if_full}") from None
+            raise FailedPrecondition(cause) from None
+
+
+def revoked(token: Token) -> PermissionDenied:
+    return PermissionDenied(f"the server's owner revoked the token {token.name!r}")
+
+
+def _owner_secret(path: Path) -> str:
+    """Read it, or make it. Servers that start together agree on one."""
+    with locked(path):
         if not path.exists():
-            write_private(path, secrets.token_hex(24) + "\n")
+            write_private(path, _new_secret() + "\n")
     try:
-        return addresses.parse_token(path.read_text(errors="replace"))
+        return addresses.parse_token(path.read_text("utf-8", errors="replace"))
     except InvalidArgument as error:
         raise FailedPrecondition(
             f"{path} is damaged ({error}); delete it to get a new one"
         ) from None
 
 
-class TokenBook:
-    def __init__(self, state_dir: Path) -> None:
-        self.owner_secret = owner_token(state_dir)
+def _new_secret() -> str:
+    return secrets.token_hex(24)
 
-    def find(self, secret: str) -> Token | None:
-        """The live token that has this secret."""
-        return OWNER if hmac.compare_digest(secret.encode(), self.owner_secret.encode()) else None
+
+def _digest(secret: str) -> bytes:
+    """A secret is 192 random bits, so a salt or a slow hash would add nothing."""
+    return hashlib.sha256(secret.encode(errors="replace")).digest()

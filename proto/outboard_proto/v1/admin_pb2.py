@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doutboard_proto/v1/admin.proto\x12\x0boutboard.v1\"\x0e\n\x0c\x45victRequest\"\x0f\n\rEvictResponse\"\x14\n\x12\x43reateTokenRequest\"\x15\n\x13\x43reateTokenResponse\"\x13\n\x11ListTokensRequest\"\x14\n\x12ListTokensResponse\"\x14\n\x12RevokeTokenRequest\"\x15\n\x13RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1doutboard_proto/v1/admin.proto\x12\x0boutboard.v1\"2\n\x0c\x45victRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"%\n\rEvictResponse\x12\x14\n\x0csession_name\x18\x01 \x01(\t\"\x7f\n\tTokenInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06memory\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x06weight\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x13\n\x0bpermissions\x18\x04 \x03(\t\x12\x0f\n\x07\x63reated\x18\x05 \x01(\tB\t\n\x07_memoryB\t\n\x07_weight\"\x7f\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x06memory\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x06weight\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x61llow\x18\x04 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x05 \x03(\tB\t\n\x07_memoryB\t\n\x07_weight\"L\n\x13\x43reateTokenResponse\x12%\n\x05token\x18\x01 \x01(\x0b\x32\x16.outboard.v1.TokenInfo\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"<\n\x12ListTokensResponse\x12&\n\x06tokens\x18\x01 \x03(\x0b\x32\x16.outboard.v1.TokenInfo\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"-\n\x13RevokeTokenResponse\x12\x16\n\x0esessions_ended\x18\x01 \x01(\r\"\x8a\x01\n\tTokenFile\x12\x0f\n\x07version\x18\x01 \x01(\r\x12,\n\x06tokens\x18\x02 \x03(\x0b\x32\x1c.outboard.v1.TokenFile.Entry\x1a>\n\x05\x45ntry\x12%\n\x05token\x18\x01 \x01(\x0b\x32\x16.outboard.v1.TokenInfo\x12\x0e\n\x06sha256\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,19 +32,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'outboard_proto.v1.admin_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_EVICTREQUEST']._serialized_start=46
-  _globals['_EVICTREQUEST']._serialized_end=60
-  _globals['_EVICTRESPONSE']._serialized_start=62
-  _globals['_EVICTRESPONSE']._serialized_end=77
-  _globals['_CREATETOKENREQUEST']._serialized_start=79
-  _globals['_CREATETOKENREQUEST']._serialized_end=99
-  _globals['_CREATETOKENRESPONSE']._serialized_start=101
-  _globals['_CREATETOKENRESPONSE']._serialized_end=122
-  _globals['_LISTTOKENSREQUEST']._serialized_start=124
-  _globals['_LISTTOKENSREQUEST']._serialized_end=143
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=145
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=165
-  _globals['_REVOKETOKENREQUEST']._serialized_start=167
-  _globals['_REVOKETOKENREQUEST']._serialized_end=187
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=189
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=210
+  _globals['_EVICTREQUEST']._serialized_end=96
+  _globals['_EVICTRESPONSE']._serialized_start=98
+  _globals['_EVICTRESPONSE']._serialized_end=135
+  _globals['_TOKENINFO']._serialized_start=137
+  _globals['_TOKENINFO']._serialized_end=264
+  _globals['_CREATETOKENREQUEST']._serialized_start=266
+  _globals['_CREATETOKENREQUEST']._serialized_end=393
+  _globals['_CREATETOKENRESPONSE']._serialized_start=395
+  _globals['_CREATETOKENRESPONSE']._serialized_end=471
+  _globals['_LISTTOKENSREQUEST']._serialized_start=473
+  _globals['_LISTTOKENSREQUEST']._serialized_end=492
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=494
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=554
+  _globals['_REVOKETOKENREQUEST']._serialized_start=556
+  _globals['_REVOKETOKENREQUEST']._serialized_end=590
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=592
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=637
+  _globals['_TOKENFILE']._serialized_start=640
+  _globals['_TOKENFILE']._serialized_end=778
+  _globals['_TOKENFILE_ENTRY']._serialized_start=716
+  _globals['_TOKENFILE_ENTRY']._serialized_end=778
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,75 @@
+"""Ending sessions against their clients' will: when asked to, or when their token has gone."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from outboard_proto.errors import Error, FailedPrecondition
+from outboard_server.tokens import revoked
+
+if TYPE_CHECKING:
+    from outboard_server.host import Host
+    from outboard_server.session import Session
+
+_log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 2
+_WATCH_SECONDS = 0.5
+
+
+class Evictor:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lock = threading.Lock()
+        self._ending: weakref.WeakSet[Session] = weakref.WeakSet()
+
+    def end(self, sessions: Sequence[Session], reason: Error) -> None:
+        """Tell the clients at once, and wait a little for their memory to be freed.
+
+        A session cannot be freed while it is inside XLA, which may be for ever. Each therefore gets
+        a thread, so that it holds up neither the others nor the caller.
+        """
+        with self._lock:
+            fresh = [session for session in sessions if session not in self._ending]
+            self._ending.update(fresh)
+        threads = [
+            threading.Thread(None, self._end, "outboard-evict", (session, reason), daemon=True)
+            for session in fresh
+        ]
+        for thread in threads:
+            thread.start()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _end(self, session: Session, reason: Error) -> None:
+        _log.info("ending session %s: %s", session.id, reason)
+        self._host.roster.end(lambda each: each is session, reason)
+
+    def watch_tokens(self) -> None:
+        """From now on, also end sessions whose token another server or an editor has removed."""
+        threading.Thread(None, self._watch, "outboard-tokens", daemon=True).start()
+
+    def _watch(self) -> None:
+        reported = ""
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            try:
+                self._end_revoked()
+                reported = ""
+            except FailedPrecondition as damage:  # no reason to destroy work that is under way
+                if reported != (reported := str(damage)):
+                    _log.error("only the owner can connect: %s", damage)
+
+    def _end_revoked(self) -> None:
+        # The sessions come first: a token made in between would otherwise seem to have gone.
+        sessions = self._host.roster.sessions()
+        live = {(token.name, token.digest) for token, _ in self._host.tokens.entries()}
+        for token in {session.token for session in sessions}:
+            if not token.is_owner and (token.name, token.digest) not in live:
+                self.end([each for each in sessions if each.token == token], revoked(token))
