@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
+from outboard.cli import tokens
 from outboard.cli.run import run
 from outboard.cli.serve import serve
-from outboard.cli.status import status
+from outboard.cli.status import evict, status
 from outboard.cli.text import printable
+from outboard.cli.top import top
 from outboard_proto import errors, versions
 
 app = typer.Typer(
@@ -23,6 +25,9 @@ app = typer.Typer(
 app.command()(serve)
 app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help=True)(run)
 app.command()(status)
+app.command()(top)
+app.command()(evict)
+app.add_typer(tokens.app, name="token")
 
 
 def _print_version(wanted: bool) -> None:

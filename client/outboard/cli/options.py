@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outboard.wire import endpoint
 from outboard_proto import discovery, errors
 from outboard_proto.addresses import Address
+
+if TYPE_CHECKING:
+    from outboard.wire.channel import Channel
 
 
 class Platform(enum.StrEnum):
@@ -50,6 +54,13 @@ AddressOption = Annotated[
         show_default="your server on this machine",
     ),
 ]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def channel_to(address: str | None) -> contextlib.closing[Channel]:
+    from outboard.wire.channel import Channel  # `serve` must be the first to import gRPC
+
+    return contextlib.closing(Channel(chosen_server(address)))
 
 
 def chosen_server(address: str | None) -> Address:
