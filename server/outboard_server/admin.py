@@ -70,9 +70,10 @@ class _Admin:
 
     def status(self, _: StatusRequest, asker: Token) -> ServerStatus:
         report = self._host.status()
-        sessions = [each for each in report.sessions if asker.oversees(each.token)]
-        tokens = [each for each in report.tokens if asker.oversees(each.name)]
-        shown = ServerStatus(sessions=sessions, tokens=tokens)
+        shown = ServerStatus(
+            sessions=[each for each in report.sessions if asker.oversees(each.token)],
+            tokens=[each for each in report.tokens if asker.oversees(each.name)],
+        )
         report.ClearField("sessions")
         report.ClearField("tokens")
         shown.MergeFrom(report)

@@ -52,7 +52,10 @@ class Evictor:
         self._host.roster.end(lambda each: each is session, reason)
 
     def watch_tokens(self) -> None:
-        """From now on, also end sessions whose token another server or an editor has removed."""
+        """From now on, end any session whose token has gone.
+
+        Another server or an editor may remove a token, and a session may open just as it goes.
+        """
         threading.Thread(None, self._watch, "outboard-tokens", daemon=True).start()
 
     def _watch(self) -> None:

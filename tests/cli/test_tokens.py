@@ -161,6 +161,26 @@ def test_an_evicted_jax_program_is_told_who_and_why(server):
     assert not server.status(address).sessions
 
 
+@pytest.mark.slow
+def test_an_endless_program_holds_up_no_revocation(own_server):
+    code = """
+        import jax
+        loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x <= 1, jax.numpy.sin, x))
+        try:
+            loop(1.0).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+    """
+    address = own_server.token("looper")
+    with own_server.start(code, OUTBOARD_ADDRESS=address) as client:
+        eventually(lambda: own_server.status().executions)
+        with outboard.connect(address) as later:
+            assert own_server.revoke("looper") == 2
+            with pytest.raises(outboard.PermissionDenied, match="revoked"):
+                works(later)
+        assert "revoked the token 'looper'" in client.stdout.readline()
+
+
 def test_no_session_that_opens_during_a_revocation_survives(server):
     address = server.token("racer")
     sessions, under_way = [], threading.Event()
@@ -225,6 +245,13 @@ def test_no_secret_is_in_the_servers_arguments(server):
     process = psutil.Process(server.process.pid)
     lines = [each.cmdline() for each in (process, *process.children(recursive=True))]
     assert server.parsed.token not in repr(lines)
+
+
+def test_a_misplaced_address_is_not_repeated(server):
+    result = run_command(*OUTBOARD, "status", server.address)
+    assert result.returncode == 1
+    assert "set OUTBOARD_ADDRESS" in result.stderr
+    assert server.parsed.token not in result.stderr
 
 
 def test_the_help_and_the_manual_name_every_permission():

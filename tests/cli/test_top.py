@@ -18,7 +18,7 @@ import outboard
 from outboard.cli.dashboard import Sample, activity, totals
 from outboard.cli.output import as_dict
 from outboard_proto.addresses import Address
-from outboard_proto.v1.status_pb2 import ServerStatus
+from outboard_proto.v1.status_pb2 import ServerStatus, SessionStatus
 from servers import OUTBOARD, environment, run_command
 
 SERVER = Address("127.0.0.1", 7410, token="secret")
@@ -31,6 +31,10 @@ ENTER_SCREEN, LEAVE_SCREEN, SHOW_CURSOR = b"\x1b[?1049h", b"\x1b[?1049l", b"\x1b
 def report(*sessions, **fields):
     devices = [{"id": id, "kind": "H100"} for id in range(2)]
     return ServerStatus(devices=devices, sessions=sessions, **fields)
+
+
+def session(id, name, token, **fields):
+    return SessionStatus(id=id, name=name, token=token, **fields)
 
 
 def lines(view, width=200):
@@ -46,26 +50,11 @@ def test_figures():
         tokens=[{"name": "ann", "device_seconds": 70}],
         executions=100,
     )
-    ann, bo = {"token": "ann"}, {"token": "bo"}
     now = report(
-        ann
-        | {
-            "id": "1",
-            "name": "nb",
-            "device_seconds": 50,
-            "bytes_swapped": GIB,
-            "idle_seconds": 400,
-        },
-        ann
-        | {
-            "id": "2",
-            "name": "fit",
-            "device_seconds": 11,
-            "bytes_in_use": 3 * GIB,
-            "quota": 8 * GIB,
-        },
-        bo | {"id": "3", "name": "new", "device_seconds": 2, "queued": 1200, "waits_for": "device"},
-        bo | {"id": "4", "name": "cut", "is_lost": True},
+        session("1", "nb", "ann", device_seconds=50, bytes_swapped=GIB, idle_seconds=400),
+        session("2", "fit", "ann", device_seconds=11, bytes_in_use=3 * GIB, quota=8 * GIB),
+        session("3", "new", "bo", device_seconds=2, queued=1200, waits_for="device"),
+        session("4", "cut", "bo", is_lost=True),
         tokens=[
             {"name": "bo", "device_seconds": 900},
             {"name": "ann", "device_seconds": 71, "bytes_in_use": 3 * GIB, "bytes_swapped": GIB},
@@ -111,7 +100,7 @@ def test_names_stay_text():
     st.integers(60, 150),
 )
 def test_no_name_breaks_the_table(names, width):
-    sessions = [{"id": "7", "name": name, "token": name, "bytes_in_use": GIB} for name in names]
+    sessions = [session("7", name, name, bytes_in_use=GIB) for name in names]
     for view in both_views(report(*sessions), width):
         shown = lines(view, width)
         heading, *rows = shown[shown.index("") + 1 :]

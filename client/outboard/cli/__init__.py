@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from typing import Annotated
 
@@ -48,8 +49,20 @@ def _options(
     pass
 
 
+def _refuse_stray_address(arguments: list[str]) -> None:
+    """A usage error would print the argument, and with it the token."""
+    if arguments[:1] == ["run"]:
+        return
+    for before, argument in itertools.pairwise(["", *arguments]):
+        if argument.strip().startswith("outboard://") and before not in ("--address", "--listen"):
+            raise errors.InvalidArgument(
+                "an address is not an argument; set OUTBOARD_ADDRESS to it"
+            )
+
+
 def main() -> None:
     try:
+        _refuse_stray_address(sys.argv[1:])
         app(prog_name="outboard")
     except errors.Error as error:
         sys.exit(f"outboard: {printable(str(error))}")
