@@ -39,6 +39,11 @@ class Address:
         return f"outboard://{self.token}@{place}" if self.token else f"outboard://{place}"
 
     @property
+    def place(self) -> Address:
+        """Only the host and port, or the path."""
+        return Address(self.host, self.port, self.path)
+
+    @property
     def is_local(self) -> bool:
         if self.path or self.host == "localhost":
             return True

@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 # Each open stream holds a worker. The spare ones answer `status`, and refuse further sessions.
 _WORKERS = MAX_SESSIONS + 64
+_FLUSH_SECONDS = 0.5  # for the sessions' last words to leave
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
     ("grpc.http2.min_ping_interval_without_data_ms", rpc.CLIENT_PING_MS // 2),
@@ -42,8 +43,8 @@ _OPTIONS = [
 
 
 @contextlib.contextmanager
-def running(settings: Settings) -> Iterator[Address]:
-    """Serve for the length of the block. Yields the owner's address."""
+def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
+    """Serve for the length of the block. Yields the owner's address too."""
     if not settings.listen.is_local:
         raise InvalidArgument(
             f"cannot listen on {settings.listen}: the connection is not encrypted, so only "
@@ -69,7 +70,7 @@ def running(settings: Settings) -> Iterator[Address]:
     gc.freeze()
     server.start()
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: server.stop(grace=None).wait(timeout=2))
+        stack.callback(lambda: server.stop(_FLUSH_SECONDS).wait(timeout=1))
         try:
             stack.enter_context(discovery.announce(address))
         except OSError as error:
@@ -78,7 +79,7 @@ def running(settings: Settings) -> Iterator[Address]:
             with _explaining(f"write the address file {settings.address_file}"):
                 write_private(settings.address_file, address.with_secret() + "\n")
         _log.info("serving %d x %s on %s", len(devices), devices[0].kind, address)
-        yield address
+        yield host, address
 
 
 def _bind(server: grpc.Server, listen: Address) -> Address:

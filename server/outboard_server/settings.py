@@ -28,3 +28,4 @@ class Settings:
     compile_memory: int | None = None
     compile_timeout: float = 1800
     resume_grace: float = 300
+    drain: float = 25

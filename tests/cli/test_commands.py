@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import outboard
+from processes import has_ended
 from servers import (
     OUTBOARD,
     PLATFORM,
@@ -82,7 +83,7 @@ def test_signals_reach_the_program_and_the_embedded_server_ends(number):
         (server,) = [child for child in children if "serve" in child.cmdline()]
         run.send_signal(number)
         assert run.wait() == -number
-    eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: has_ended(server))
 
 
 def test_status(own_server):

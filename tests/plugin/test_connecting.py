@@ -6,6 +6,7 @@ import socket
 import pytest
 
 import outboard
+from processes import device_process
 from servers import Server, run_python
 
 PROGRAM = """
@@ -126,8 +127,10 @@ def test_a_server_that_dies_or_freezes_and_a_fresh_start(own_server, server, how
     """
     with own_server.start(code) as client:
         assert client.stdout.readline() == "ready\n"
-        own_server.process.send_signal(how)
-        if how != signal.SIGSTOP:
+        if how == signal.SIGSTOP:
+            device_process(own_server).suspend()
+        else:
+            own_server.process.send_signal(how)
             own_server.process.wait()
         *failures, result = client.communicate("\n")[0].splitlines()
         own_server.process.kill()

@@ -1,10 +1,10 @@
 """Several programs on one server."""
 
-import signal
 
 import jax
 
 from outboard.wire.window import COMMAND_BYTES, WINDOW_BYTES
+from processes import device_process
 from servers import eventually
 
 STEP = """
@@ -112,10 +112,10 @@ def test_dispatch_does_not_wait_for_the_server_but_is_bounded(own_server):
     with own_server.start(code) as client:
         for limit, result in limits:
             assert client.stdout.readline() == "ready\n"
-            own_server.process.send_signal(signal.SIGSTOP)
+            device_process(own_server).suspend()
             try:
                 print(file=client.stdin, flush=True)
                 assert limit * 0.8 < int(client.stdout.readline()) < limit * 1.05
             finally:
-                own_server.process.send_signal(signal.SIGCONT)
+                device_process(own_server).resume()
             assert client.stdout.readline().strip() == result

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import select
-import signal
 import socket
-import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +13,7 @@ import typer
 from outboard.cli.options import CpuDevicesOption, PlatformOption
 from outboard.cli.quantities import duration_option, size_option
 from outboard.wire.endpoint import ADDRESS_VARIABLE
-from outboard_proto import addresses, discovery, rpc
+from outboard_proto import addresses, discovery
 
 
 def serve(
@@ -126,6 +121,12 @@ def serve(
             "5m",
         ),
     ] = 300,
+    drain: Annotated[
+        float,
+        duration_option(
+            "OUTBOARD_DRAIN", "How long running work may go on after SIGTERM or Ctrl-C.", "25s"
+        ),
+    ] = 25,
     lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
@@ -133,43 +134,33 @@ def serve(
     Point a JAX program at the server with OUTBOARD_ADDRESS.
     Your own programs on this machine find its token by themselves.
     """
-    listen_address = addresses.parse(listen)
+    from outboard_server import device_process, supervisor
+    from outboard_server.settings import Settings
+
+    settings = Settings(
+        listen=addresses.parse(listen),
+        state_dir=(state_dir or discovery.default_state_dir()).expanduser(),
+        address_file=address_file and address_file.expanduser(),
+        data_dir=data_dir,
+        platform=platform and platform.value,
+        cpu_devices=cpu_devices,
+        ffi=ffi or (),
+        device_memory=device_memory,
+        session_memory=session_memory,
+        swap_memory=swap_memory,
+        swap_dir=swap_dir and swap_dir.expanduser(),
+        compile_cache=compile_cache,
+        compile_memory=compile_memory,
+        compile_timeout=compile_timeout,
+        resume_grace=resume_grace,
+        drain=drain,
+    )
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(rpc.starting_grpc())
-        from outboard_server.serve import running
-        from outboard_server.settings import Settings
-
-        if state_dir is None and lifeline is not None:
-            state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outboard-")))
-        settings = Settings(
-            listen=listen_address,
-            state_dir=(state_dir or discovery.default_state_dir()).expanduser(),
-            address_file=address_file and address_file.expanduser(),
-            data_dir=data_dir,
-            platform=platform and platform.value,
-            cpu_devices=cpu_devices,
-            ffi=ffi or (),
-            device_memory=device_memory,
-            session_memory=session_memory,
-            swap_memory=swap_memory,
-            swap_dir=swap_dir and swap_dir.expanduser(),
-            compile_cache=compile_cache,
-            compile_memory=compile_memory,
-            compile_timeout=compile_timeout,
-            resume_grace=resume_grace,
-        )
-        stop_causes = [_stop_signals()]
-        address = stack.enter_context(running(settings))
-        if lifeline is not None:
-            stop_causes.append(socket.socket(fileno=lifeline))
-            with contextlib.suppress(BrokenPipeError):
-                stop_causes[-1].sendall(f"{address.with_secret()}\n".encode())
-        select.select(stop_causes, [], [])
-    # A thread may be inside XLA for as long as a program runs, and Python would wait for it.
-    sys.stdout.flush()
-    os._exit(0)
+    if lifeline is not None:
+        device_process.embedded(settings, socket.socket(fileno=lifeline), state_dir is not None)
+    code = supervisor.supervise(settings, device_process.supervised, supervisor.Backoff())
+    raise typer.Exit(code)
 
 
 def _log_to_stderr(level: int) -> None:
@@ -179,13 +170,3 @@ def _log_to_stderr(level: int) -> None:
     log.addHandler(handler)
     log.setLevel(level)
     log.propagate = False
-
-
-def _stop_signals() -> socket.socket:
-    """A socket that becomes readable on SIGINT or SIGTERM, whichever thread the signal reaches."""
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    signal.set_wakeup_fd(writer.detach())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    return reader

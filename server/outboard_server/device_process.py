@@ -1,0 +1,59 @@
+"""The life of the process that owns the devices, from its start to its exit."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from outboard_server.settings import Settings
+from outboard_server.signals import STOP, Signals
+
+
+def supervised(settings: Settings, lifeline: socket.socket) -> NoReturn:
+    _serve(settings, lifeline, [signal.SIGTERM])
+    _exit()
+
+
+def embedded(settings: Settings, lifeline: socket.socket, keeps_state: bool) -> NoReturn:
+    """Serve the one program that holds the lifeline. Nothing restarts this, or waits for work."""
+    with contextlib.ExitStack() as stack:
+        if not keeps_state:
+            folder = tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True)
+            settings = dataclasses.replace(settings, state_dir=Path(stack.enter_context(folder)))
+        _serve(dataclasses.replace(settings, drain=0), lifeline, STOP)
+    _exit()
+
+
+def _serve(settings: Settings, lifeline: socket.socket, stops: Sequence[signal.Signals]) -> None:
+    """Write the address to the lifeline. Drain on a signal, and stop at once when it closes."""
+    # The supervisor imports this module, and must stay small.
+    from outboard_proto import rpc
+
+    with rpc.starting_grpc():
+        from outboard_server.serve import running
+        from outboard_server.stopping import drain
+
+        signals = Signals(stops)
+        causes = [signals.fileno(), lifeline.fileno()]
+        with running(settings) as (host, address):
+            with contextlib.suppress(BrokenPipeError):
+                lifeline.sendall(f"{address.with_secret()}\n".encode())
+            while lifeline.fileno() not in select.select(causes, [], [])[0]:
+                if signals.take_stops():
+                    break
+            drain(host, settings.drain, lambda wait: any(select.select([lifeline], [], [], wait)))
+
+
+def _exit() -> NoReturn:
+    # A thread may be inside XLA for as long as a program runs, and Python would wait for it.
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,0 +1,178 @@
+"""The small parent that starts the device process, starts it again, and stops it.
+
+The two share a socket, the lifeline. The device process writes a line to it once it serves: the
+address that it listens on. It drains on SIGTERM, and stops at once when the lifeline closes.
+
+The device process is a fork, which costs no start time. So this process must have no threads, and
+must import none of JAX, gRPC and NumPy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import logging
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from outboard_proto import addresses
+from outboard_proto.addresses import Address
+from outboard_proto.errors import Internal
+from outboard_server.settings import Settings
+from outboard_server.signals import STOP, Signals
+
+_log = logging.getLogger(__name__)
+
+Main = Callable[[Settings, socket.socket], NoReturn]
+Source = Signals | socket.socket
+
+_WATCHED = (*STOP, signal.SIGCHLD)
+_EXIT_SECONDS = 3  # from being told to stop at once to being killed
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclasses.dataclass
+class Backoff:
+    """How long to wait before each restart. A steady run forgives the failures before it."""
+
+    delays: tuple[float, ...] = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8)
+    steady_seconds: float = 30
+    failures: int = 0
+
+    def after(self, served_seconds: float) -> float | None:
+        """None means that this is a crash loop."""
+        self.failures = 1 if served_seconds >= self.steady_seconds else self.failures + 1
+        return self.delays[self.failures - 1] if self.failures <= len(self.delays) else None
+
+
+def supervise(settings: Settings, main: Main, backoff: Backoff) -> int:
+    """Run `main` in a child until a signal says to stop, and return the exit code.
+
+    What `main` raises passes to the caller too, in the child.
+    """
+    signals = Signals(_WATCHED)
+    has_served = False
+    while True:
+        child = _Child(settings, main, signals)
+        code = child.watch(signals, settings.drain)
+        if child.was_stopped:
+            if code and child.listen is not None:
+                _log.warning("the device process %s while it was stopping", _fate(code))
+            return 0
+        if child.listen is not None:
+            has_served = True
+            settings = dataclasses.replace(settings, listen=child.listen)
+        if not has_served:
+            if code > 0:
+                return code  # it has said why
+            raise Internal(f"the device process {_fate(code)} before it was ready")
+        if (delay := backoff.after(child.served_seconds())) is None:
+            raise Internal(
+                f"the device process {_fate(code)}; giving up after {backoff.failures} failures "
+                "in quick succession"
+            )
+        when = f" in {delay:g} s" if delay else ""
+        _log.error("the device process %s; restarting it%s", _fate(code), when)
+        if _is_stopped_within(signals, delay):
+            return 0
+
+
+class _Child:
+    def __init__(self, settings: Settings, main: Main, signals: Signals) -> None:
+        self.listen: Address | None = None
+        """Where it listens, once it does."""
+        self.was_stopped = False
+        self._ready_at = self._kill_at = math.inf
+        self._lifeline, theirs = socket.socketpair()
+        parent = os.getpid()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+        self._pid = os.fork()
+        if self._pid == 0:
+            _die_with(parent)
+            self._lifeline.close()
+            signals.close()
+            # A terminal signals its whole foreground group, and only the parent counts signals.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if self._pid == 0:
+            main(settings, theirs)
+        theirs.close()
+
+    def served_seconds(self) -> float:
+        return max(0, time.monotonic() - self._ready_at)
+
+    def watch(self, signals: Signals, drain: float) -> int:
+        """Pass on signals until it has ended. A negative result is the signal that killed it."""
+        sources: list[Source] = [signals, self._lifeline]
+        with self._lifeline:
+            while True:
+                code = self._reap()  # first, so that all that it wrote is read below
+                readable = _select(sources, self._kill_at if code is None else 0)
+                if self._lifeline in readable:
+                    sources.remove(self._lifeline)
+                    if line := self._lifeline.recv(1 << 16):
+                        self.listen = addresses.parse(line.decode()).place
+                        self._ready_at = time.monotonic()
+                stops = signals.take_stops() if signals in readable else 0
+                if code is not None:
+                    self.was_stopped |= stops > 0
+                    return code
+                for _ in range(stops):
+                    self._stop(drain)
+                if time.monotonic() >= self._kill_at:
+                    self._kill_at = math.inf
+                    os.kill(self._pid, signal.SIGKILL)
+
+    def _stop(self, drain: float) -> None:
+        if self.was_stopped or self.listen is None:
+            drain = 0
+            with contextlib.suppress(OSError):  # it has closed its end
+                self._lifeline.shutdown(socket.SHUT_WR)
+        self.was_stopped = True
+        os.kill(self._pid, signal.SIGTERM)
+        self._kill_at = min(self._kill_at, time.monotonic() + drain + _EXIT_SECONDS)
+
+    def _reap(self) -> int | None:
+        """Wait for every child that has ended: a container's first process inherits orphans."""
+        code = None
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._pid:
+                    code = os.waitstatus_to_exitcode(ended[1])
+        return code
+
+
+def _die_with(parent: int) -> None:
+    """The lifeline says so too, but a process that hangs with the GIL held never looks at it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _select(sources: list[Source], deadline: float) -> list[Source]:
+    seconds = max(0, min(deadline - time.monotonic(), 1e6))
+    return select.select(sources, [], [], seconds)[0]
+
+
+def _is_stopped_within(signals: Signals, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while _select([signals], deadline):
+        if signals.take_stops():
+            return True
+    return False
+
+
+def _fate(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    hint = ", as happens when the machine runs out of memory" if code == -signal.SIGKILL else ""
+    return f"died by signal {-code} ({signal.strsignal(-code)}{hint})"
