@@ -16,12 +16,13 @@ from jax.experimental import io_callback
 
 from outboard.plugin import _edge, abi, channels, table
 from outboard_proto import errors
+from outboard_proto.formats.compiling_pb2 import Read
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import HostCall
-from outboard_server.xla.backend import Backend
 from outboard_server.xla.instances import Instance
 from outboard_server.xla.programs import read_program
 
+ON_A_TPU = Read(platform="tpu", replica_count=1, partition_count=1)
 PAIR = TensorSpec([2], "float32")
 
 
@@ -37,7 +38,7 @@ def tpu_program(function, *arguments):
             jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",)).compiler_ir()
         )
     assert isinstance(module, ir.Module)
-    return read_program(str(module).encode())
+    return read_program(str(module).encode(), ON_A_TPU)
 
 
 def test_the_server_groups_sends_and_recvs_into_callbacks():
@@ -58,7 +59,7 @@ def test_the_server_groups_sends_and_recvs_into_callbacks():
     ids = [id for site in program.callbacks for id in site.send_channels + site.recv_channels]
     assert ids == list(range(ids[0], ids[0] + 10))
     assert program.has_effects
-    stubs = Instance(program.callbacks, Backend(jax.devices("cpu")[0].client)).stubs
+    stubs = Instance(program.callbacks, jax.devices("cpu")[0].client).stubs
     assert [type(stub).__name__ for stub in stubs] == ["PyCapsule"] * 4
 
 

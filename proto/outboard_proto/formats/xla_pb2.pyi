@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class CompileOptions(_message.Message):
-    __slots__ = ("parameter_is_tupled_arguments", "executable_build_options", "compile_portable_executable", "env_option_overrides", "allow_in_place_mlir_modification")
+    __slots__ = ("argument_layouts", "parameter_is_tupled_arguments", "executable_build_options", "compile_portable_executable", "profile_version", "env_option_overrides", "matrix_unit_operand_precision", "individually_defined_output_indices")
     class EnvOptionOverridesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -15,17 +15,29 @@ class CompileOptions(_message.Message):
         key: str
         value: OptionOverride
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[OptionOverride, _Mapping]] = ...) -> None: ...
+    ARGUMENT_LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_IS_TUPLED_ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     EXECUTABLE_BUILD_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     COMPILE_PORTABLE_EXECUTABLE_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_VERSION_FIELD_NUMBER: _ClassVar[int]
     ENV_OPTION_OVERRIDES_FIELD_NUMBER: _ClassVar[int]
-    ALLOW_IN_PLACE_MLIR_MODIFICATION_FIELD_NUMBER: _ClassVar[int]
+    MATRIX_UNIT_OPERAND_PRECISION_FIELD_NUMBER: _ClassVar[int]
+    INDIVIDUALLY_DEFINED_OUTPUT_INDICES_FIELD_NUMBER: _ClassVar[int]
+    argument_layouts: _containers.RepeatedScalarFieldContainer[bytes]
     parameter_is_tupled_arguments: bool
     executable_build_options: BuildOptions
     compile_portable_executable: bool
+    profile_version: int
     env_option_overrides: _containers.MessageMap[str, OptionOverride]
-    allow_in_place_mlir_modification: bool
-    def __init__(self, parameter_is_tupled_arguments: _Optional[bool] = ..., executable_build_options: _Optional[_Union[BuildOptions, _Mapping]] = ..., compile_portable_executable: _Optional[bool] = ..., env_option_overrides: _Optional[_Mapping[str, OptionOverride]] = ..., allow_in_place_mlir_modification: _Optional[bool] = ...) -> None: ...
+    matrix_unit_operand_precision: int
+    individually_defined_output_indices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, argument_layouts: _Optional[_Iterable[bytes]] = ..., parameter_is_tupled_arguments: _Optional[bool] = ..., executable_build_options: _Optional[_Union[BuildOptions, _Mapping]] = ..., compile_portable_executable: _Optional[bool] = ..., profile_version: _Optional[int] = ..., env_option_overrides: _Optional[_Mapping[str, OptionOverride]] = ..., matrix_unit_operand_precision: _Optional[int] = ..., individually_defined_output_indices: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DebugOptions(_message.Message):
+    __slots__ = ("xla_disable_hlo_passes",)
+    XLA_DISABLE_HLO_PASSES_FIELD_NUMBER: _ClassVar[int]
+    xla_disable_hlo_passes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, xla_disable_hlo_passes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class OptionOverride(_message.Message):
     __slots__ = ("string_field", "bool_field", "int_field", "double_field")
@@ -40,28 +52,50 @@ class OptionOverride(_message.Message):
     def __init__(self, string_field: _Optional[str] = ..., bool_field: _Optional[bool] = ..., int_field: _Optional[int] = ..., double_field: _Optional[float] = ...) -> None: ...
 
 class BuildOptions(_message.Message):
-    __slots__ = ("device_ordinal", "debug_options", "num_replicas", "num_partitions", "use_spmd_partitioning", "device_assignment", "allow_spmd_sharding_propagation_to_output", "device_memory_size", "allow_spmd_sharding_propagation_to_parameters", "use_shardy_partitioner")
+    __slots__ = ("device_ordinal", "result_layout", "debug_options", "num_replicas", "num_partitions", "use_spmd_partitioning", "use_auto_spmd_partitioning", "deduplicate_hlo", "device_assignment", "alias_passthrough_params", "allow_spmd_sharding_propagation_to_output", "fdo_profile", "auto_spmd_partitioning_mesh_shape", "auto_spmd_partitioning_mesh_ids", "allow_spmd_sharding_propagation_to_parameters", "use_shardy_partitioner", "exec_time_optimization_effort", "memory_fitting_effort", "process_count", "optimization_level", "memory_fitting_level")
     DEVICE_ORDINAL_FIELD_NUMBER: _ClassVar[int]
+    RESULT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     DEBUG_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     NUM_REPLICAS_FIELD_NUMBER: _ClassVar[int]
     NUM_PARTITIONS_FIELD_NUMBER: _ClassVar[int]
     USE_SPMD_PARTITIONING_FIELD_NUMBER: _ClassVar[int]
+    USE_AUTO_SPMD_PARTITIONING_FIELD_NUMBER: _ClassVar[int]
+    DEDUPLICATE_HLO_FIELD_NUMBER: _ClassVar[int]
     DEVICE_ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    ALIAS_PASSTHROUGH_PARAMS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_SPMD_SHARDING_PROPAGATION_TO_OUTPUT_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_MEMORY_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FDO_PROFILE_FIELD_NUMBER: _ClassVar[int]
+    AUTO_SPMD_PARTITIONING_MESH_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    AUTO_SPMD_PARTITIONING_MESH_IDS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_SPMD_SHARDING_PROPAGATION_TO_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     USE_SHARDY_PARTITIONER_FIELD_NUMBER: _ClassVar[int]
+    EXEC_TIME_OPTIMIZATION_EFFORT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FITTING_EFFORT_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_COUNT_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZATION_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FITTING_LEVEL_FIELD_NUMBER: _ClassVar[int]
     device_ordinal: int
+    result_layout: bytes
     debug_options: bytes
     num_replicas: int
     num_partitions: int
     use_spmd_partitioning: bool
+    use_auto_spmd_partitioning: bool
+    deduplicate_hlo: bool
     device_assignment: DeviceAssignment
+    alias_passthrough_params: bool
     allow_spmd_sharding_propagation_to_output: _containers.RepeatedScalarFieldContainer[bool]
-    device_memory_size: int
+    fdo_profile: bytes
+    auto_spmd_partitioning_mesh_shape: _containers.RepeatedScalarFieldContainer[int]
+    auto_spmd_partitioning_mesh_ids: _containers.RepeatedScalarFieldContainer[int]
     allow_spmd_sharding_propagation_to_parameters: _containers.RepeatedScalarFieldContainer[bool]
     use_shardy_partitioner: bool
-    def __init__(self, device_ordinal: _Optional[int] = ..., debug_options: _Optional[bytes] = ..., num_replicas: _Optional[int] = ..., num_partitions: _Optional[int] = ..., use_spmd_partitioning: _Optional[bool] = ..., device_assignment: _Optional[_Union[DeviceAssignment, _Mapping]] = ..., allow_spmd_sharding_propagation_to_output: _Optional[_Iterable[bool]] = ..., device_memory_size: _Optional[int] = ..., allow_spmd_sharding_propagation_to_parameters: _Optional[_Iterable[bool]] = ..., use_shardy_partitioner: _Optional[bool] = ...) -> None: ...
+    exec_time_optimization_effort: float
+    memory_fitting_effort: float
+    process_count: int
+    optimization_level: int
+    memory_fitting_level: int
+    def __init__(self, device_ordinal: _Optional[int] = ..., result_layout: _Optional[bytes] = ..., debug_options: _Optional[bytes] = ..., num_replicas: _Optional[int] = ..., num_partitions: _Optional[int] = ..., use_spmd_partitioning: _Optional[bool] = ..., use_auto_spmd_partitioning: _Optional[bool] = ..., deduplicate_hlo: _Optional[bool] = ..., device_assignment: _Optional[_Union[DeviceAssignment, _Mapping]] = ..., alias_passthrough_params: _Optional[bool] = ..., allow_spmd_sharding_propagation_to_output: _Optional[_Iterable[bool]] = ..., fdo_profile: _Optional[bytes] = ..., auto_spmd_partitioning_mesh_shape: _Optional[_Iterable[int]] = ..., auto_spmd_partitioning_mesh_ids: _Optional[_Iterable[int]] = ..., allow_spmd_sharding_propagation_to_parameters: _Optional[_Iterable[bool]] = ..., use_shardy_partitioner: _Optional[bool] = ..., exec_time_optimization_effort: _Optional[float] = ..., memory_fitting_effort: _Optional[float] = ..., process_count: _Optional[int] = ..., optimization_level: _Optional[int] = ..., memory_fitting_level: _Optional[int] = ...) -> None: ...
 
 class DeviceAssignment(_message.Message):
     __slots__ = ("replica_count", "computation_count", "computation_devices")
@@ -79,7 +113,7 @@ class DeviceAssignment(_message.Message):
     def __init__(self, replica_count: _Optional[int] = ..., computation_count: _Optional[int] = ..., computation_devices: _Optional[_Iterable[_Union[DeviceAssignment.ComputationDevice, _Mapping]]] = ...) -> None: ...
 
 class HloModule(_message.Message):
-    __slots__ = ("name", "host_program_shape", "input_output_alias", "spmd_output_sharding", "spmd_parameters_shardings", "stack_frame_index")
+    __slots__ = ("name", "computations", "host_program_shape", "input_output_alias", "spmd_output_sharding", "spmd_parameters_shardings", "stack_frame_index")
     class Aliases(_message.Message):
         __slots__ = ("entries",)
         class Entry(_message.Message):
@@ -99,19 +133,36 @@ class HloModule(_message.Message):
         file_names: _containers.RepeatedScalarFieldContainer[str]
         function_names: _containers.RepeatedScalarFieldContainer[str]
         def __init__(self, file_names: _Optional[_Iterable[str]] = ..., function_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Computation(_message.Message):
+        __slots__ = ("instructions",)
+        INSTRUCTIONS_FIELD_NUMBER: _ClassVar[int]
+        instructions: _containers.RepeatedCompositeFieldContainer[HloModule.Instruction]
+        def __init__(self, instructions: _Optional[_Iterable[_Union[HloModule.Instruction, _Mapping]]] = ...) -> None: ...
+    class Instruction(_message.Message):
+        __slots__ = ("metadata",)
+        METADATA_FIELD_NUMBER: _ClassVar[int]
+        metadata: HloModule.Metadata
+        def __init__(self, metadata: _Optional[_Union[HloModule.Metadata, _Mapping]] = ...) -> None: ...
+    class Metadata(_message.Message):
+        __slots__ = ("source_file",)
+        SOURCE_FILE_FIELD_NUMBER: _ClassVar[int]
+        source_file: str
+        def __init__(self, source_file: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
+    COMPUTATIONS_FIELD_NUMBER: _ClassVar[int]
     HOST_PROGRAM_SHAPE_FIELD_NUMBER: _ClassVar[int]
     INPUT_OUTPUT_ALIAS_FIELD_NUMBER: _ClassVar[int]
     SPMD_OUTPUT_SHARDING_FIELD_NUMBER: _ClassVar[int]
     SPMD_PARAMETERS_SHARDINGS_FIELD_NUMBER: _ClassVar[int]
     STACK_FRAME_INDEX_FIELD_NUMBER: _ClassVar[int]
     name: str
+    computations: _containers.RepeatedCompositeFieldContainer[HloModule.Computation]
     host_program_shape: bytes
     input_output_alias: HloModule.Aliases
     spmd_output_sharding: bytes
     spmd_parameters_shardings: _containers.RepeatedScalarFieldContainer[bytes]
     stack_frame_index: HloModule.StackFrameIndex
-    def __init__(self, name: _Optional[str] = ..., host_program_shape: _Optional[bytes] = ..., input_output_alias: _Optional[_Union[HloModule.Aliases, _Mapping]] = ..., spmd_output_sharding: _Optional[bytes] = ..., spmd_parameters_shardings: _Optional[_Iterable[bytes]] = ..., stack_frame_index: _Optional[_Union[HloModule.StackFrameIndex, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., computations: _Optional[_Iterable[_Union[HloModule.Computation, _Mapping]]] = ..., host_program_shape: _Optional[bytes] = ..., input_output_alias: _Optional[_Union[HloModule.Aliases, _Mapping]] = ..., spmd_output_sharding: _Optional[bytes] = ..., spmd_parameters_shardings: _Optional[_Iterable[bytes]] = ..., stack_frame_index: _Optional[_Union[HloModule.StackFrameIndex, _Mapping]] = ...) -> None: ...
 
 class HloModuleConfig(_message.Message):
     __slots__ = ("entry_computation_layout", "replica_count", "num_partitions", "use_spmd_partitioning", "allow_spmd_sharding_propagation_to_output", "allow_spmd_sharding_propagation_to_parameters", "use_shardy_partitioner")

@@ -15,6 +15,7 @@ from outboard_server import graphs
 from outboard_server.compiler import Compiler
 from outboard_server.eager.routines import Routine
 from outboard_server.graphs import checks
+from outboard_server.rights import OWNER, Token
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.options import options_for
@@ -56,12 +57,18 @@ class Plans:
         specs: Sequence[TensorSpec],
         values: Mapping[int, Array],
         device_id: int,
+        token: Token = OWNER,
+        *,
+        session: Hashable = None,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> Plan:
-        """Blocks while JAX traces and XLA compiles."""
+        """Blocks while JAX traces and XLA compiles. The last three are `Compiler.compile`'s."""
         assert routine.graph is not None
         program = graphs.lower(routine.graph(specs), specs, values, self._backend.platform)
         options = options_for(device_id, dict(program.compiler_options), self._backend)
-        executable, _ = self._compiler.compile(program.module, options)
+        executable, _ = self._compiler.compile(
+            program.module, options, token=token, session=session, is_wanted=is_wanted
+        )
         reports = program.reports
         plan = Plan(executable, (lambda flags: checks.decode(reports, flags)) if reports else None)
         with self._lock:

@@ -10,10 +10,19 @@ _BY_NAME = {errors.code_name(kind): kind for kind in errors.Error.__subclasses__
 # jaxlib has no other place for the status code than the start of the text.
 _STATUS = re.compile(r"([A-Z_]+): (.*)", re.DOTALL)
 _NO_HANDLER = re.compile("No FFI handler registered|No registered implementation for")
+# Put before a custom call's target that is not allowed, so that no handler answers to it.
+UNLISTED = "outboard_unlisted_"
+_UNLISTED_TARGET = re.compile(rf"{UNLISTED}([\w.$-]*\w)")
 _FFI_ADVICE = (
     "\nThe program runs on the Outboard server, so its handlers must be loaded there: "
     "start it with `outboard serve --ffi TARGET=LIBRARY:SYMBOL` or `--ffi PYTHON_MODULE`."
 )
+
+
+def unlisted_target(target: str) -> errors.Error:
+    return errors.NotFound(
+        f"the custom call target {target!r} is not among those that the server allows.{_FFI_ADVICE}"
+    )
 
 
 def translate(error: Exception) -> errors.Error:
@@ -21,6 +30,8 @@ def translate(error: Exception) -> errors.Error:
         return error
     if isinstance(error, MemoryError):
         return errors.ResourceExhausted(f"the server is out of host memory: {error}")
+    if unlisted := _UNLISTED_TARGET.search(str(error)):
+        return unlisted_target(unlisted[1])
     match = _STATUS.match(str(error))
     if match and (kind := _BY_NAME.get(match[1])):
         return kind(match[2] + (_FFI_ADVICE if _NO_HANDLER.search(match[2]) else ""))

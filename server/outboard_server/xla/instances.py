@@ -13,8 +13,7 @@ from typing import Any
 
 from jaxlib import xla_client
 
-from outboard_server.xla.backend import Backend
-from outboard_server.xla.programs import CallbackSite
+from outboard_server.xla.callback_sites import CallbackSite
 
 HostCallback = Callable[[int, CallbackSite, Sequence[Any]], tuple[Any, ...]]
 """Takes a callback's index, its site and its arguments, with None for a token."""
@@ -23,11 +22,11 @@ HostCallback = Callable[[int, CallbackSite, Sequence[Any]], tuple[Any, ...]]
 class Instance:
     loaded: Any
 
-    def __init__(self, sites: Sequence[CallbackSite | None], backend: Backend) -> None:
+    def __init__(self, sites: Sequence[CallbackSite | None], client: Any) -> None:
         # The stubs see this list and not the instance, which jaxlib would then keep alive.
         self._callers: list[HostCallback] = []
         self.stubs = [
-            _stub(functools.partial(_forward, self._callers, index, site), site, backend)
+            _stub(functools.partial(_forward, self._callers, index, site), site, client)
             for index, site in enumerate(site or CallbackSite() for site in sites)
         ]
 
@@ -46,10 +45,10 @@ def _forward(
     return callers[0](index, site, arguments)
 
 
-def _stub(function: Callable[..., Any], site: CallbackSite, backend: Backend) -> Any:
+def _stub(function: Callable[..., Any], site: CallbackSite, client: Any) -> Any:
     if not site.send_channels:
         return function
-    return backend.client.make_python_callback_from_host_send_and_recv(
+    return client.make_python_callback_from_host_send_and_recv(
         function,
         [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.sent],
         [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.results],

@@ -4,23 +4,33 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from jaxlib import xla_client
 
-from outboard_proto.errors import InvalidArgument, PermissionDenied, Unimplemented
+from outboard_proto.errors import (
+    InvalidArgument,
+    PermissionDenied,
+    ResourceExhausted,
+    Unimplemented,
+)
 from outboard_proto.formats import xla_pb2
 from outboard_proto.framing import read_varint
+from outboard_server.xla import allowed_options as allowed
 from outboard_server.xla.backend import Backend
 
-_NAMES_A_FILE = re.compile(r"dump|_dir(ectory)?($|_)|_file|_path|_from$|_to$|extra_(flags|options)")
+MAX_OPTIONS_BYTES = 32 << 20  # room for a profile that guides the compiler
 
-# Field numbers in xla.DebugOptions that every client may set: the passes to run, the optimization
-# level, LLVM's expensive passes, the CPU's instruction set, and GPU command buffers.
-_PORTABLE_DEBUG_FIELDS = frozenset({30, 31, 73, 124, 258, 333})
+_NAMES_A_FILE = re.compile(r"dump|_dir(ectory)?($|_)|_file|_path|_from$|_to$|extra_(flags|options)")
+_WORDS = re.compile(r"[\w,.:=+-]*")
+_MALFORMED = "the compile options hold malformed debug options"
+_REMEMBERED_BYTES = 16 << 10
+_DISABLED_PASSES = "xla_disable_hlo_passes"
+_ALLOWED_NUMBERS = frozenset(allowed.DEBUG_FIELDS.values())
+_PORTABLE_NUMBERS = frozenset(allowed.DEBUG_FIELDS[name] for name in allowed.PORTABLE_FIELDS)
 _VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -40,6 +50,15 @@ class Options:
 
 
 def read_options(data: bytes, backend: Backend, same_jaxlib: bool = False) -> Options:
+    if len(data) > MAX_OPTIONS_BYTES:
+        raise ResourceExhausted(
+            f"the compile options have {len(data)} bytes, past the limit of {MAX_OPTIONS_BYTES}"
+        )
+    read = _read_remembered if len(data) <= _REMEMBERED_BYTES else _read
+    return read(data, backend, same_jaxlib)
+
+
+def _read(data: bytes, backend: Backend, same_jaxlib: bool) -> Options:
     try:
         options = xla_pb2.CompileOptions.FromString(data or _defaults())
     except DecodeError:
@@ -49,15 +68,12 @@ def read_options(data: bytes, backend: Backend, same_jaxlib: bool = False) -> Op
     for name, value in list(options.env_option_overrides.items()):
         if "dump" in name and not value.HasField("string_field"):
             del options.env_option_overrides[name]  # it only shapes a dump that will not happen
-        elif _NAMES_A_FILE.search(name):
-            raise PermissionDenied(
-                f"the compile option {name!r} would read or write files on the server; "
-                "its operator can set it there, in XLA_FLAGS"
-            )
-    options.allow_in_place_mlir_modification = False
+        else:
+            _check_override(name, value.string_field, backend.platform)
+    options.DiscardUnknownFields()  # xla.proto declares those that a client may set
     build = options.executable_build_options
     build.device_ordinal = -1
-    build.device_memory_size = 0
+    build.process_count = 1
     build.debug_options = _merge_debug_options(build.debug_options, same_jaxlib)
     device_ids = _assign_devices(build, backend)
     return Options(
@@ -66,6 +82,37 @@ def read_options(data: bytes, backend: Backend, same_jaxlib: bool = False) -> Op
         build.num_replicas,
         build.num_partitions,
     )
+
+
+# A client sends the same few options again and again.
+_read_remembered = functools.lru_cache(maxsize=256)(_read)
+
+
+def _check_override(name: str, text: str, platform: str) -> None:
+    advice = "its operator can set it there, in XLA_FLAGS"
+    if name == _DISABLED_PASSES:
+        _check_passes(text.split(","))
+    if name in allowed.DEBUG_FIELDS:
+        return
+    is_for_tpu = platform == "tpu" and name.startswith(allowed.TPU_FAMILIES)
+    if _NAMES_A_FILE.search(name) or (is_for_tpu and not _WORDS.fullmatch(text)):
+        raise PermissionDenied(
+            f"the compile option {name!r} would read or write files on the server; {advice}"
+        )
+    if not is_for_tpu:
+        raise InvalidArgument(
+            f"No such compile option: {name!r} is not among those that the server allows; "
+            f"if XLA has it, {advice}"
+        )
+
+
+def _check_passes(names: Iterable[str]) -> None:
+    for name in names:
+        if name and name not in allowed.OPTIONAL_PASSES:
+            raise PermissionDenied(
+                f"{_DISABLED_PASSES} names {name!r}, but a client may disable only "
+                f"{', '.join(allowed.OPTIONAL_PASSES)}"
+            )
 
 
 def options_for(
@@ -114,14 +161,20 @@ def _assign_devices(build: xla_pb2.BuildOptions, backend: Backend) -> tuple[int,
 def _merge_debug_options(client: bytes, same_jaxlib: bool) -> bytes:
     """Lay the client's XLA_FLAGS over the server's.
 
-    Numbers and switches carry over, but no text, since text can name files. Another jaxlib sends
-    its own defaults as well, which need not suit this one, so only a few of its fields count.
+    A client sends its defaults as well, so a field that is not allowed is no error. Those of
+    another jaxlib need not suit this one, so only a few of its fields count.
     """
     taken = [
         (number, field)
         for number, wire_type, field in _fields(client)
-        if number in _PORTABLE_DEBUG_FIELDS or (same_jaxlib and wire_type != _LENGTH_DELIMITED)
+        if number in _PORTABLE_NUMBERS
+        or (same_jaxlib and number in _ALLOWED_NUMBERS and wire_type != _LENGTH_DELIMITED)
     ]
+    try:
+        named = xla_pb2.DebugOptions.FromString(b"".join(field for _, field in taken))
+    except DecodeError:
+        raise InvalidArgument(_MALFORMED) from None
+    _check_passes(name for names in named.xla_disable_hlo_passes for name in names.split(","))
     replaced = {number for number, _ in taken}
     server = xla_pb2.CompileOptions.FromString(_defaults()).executable_build_options.debug_options
     kept = [(number, field) for number, _, field in _fields(server) if number not in replaced]
@@ -140,6 +193,6 @@ def _fields(message: bytes) -> Iterator[tuple[int, int, bytes]]:
         else:
             end += {_FIXED64: 8, _FIXED32: 4}.get(wire_type, len(message))
         if end > len(message):
-            raise InvalidArgument("the compile options hold malformed debug options")
+            raise InvalidArgument(_MALFORMED)
         yield tag >> 3, wire_type, message[start:end]
         start = end

@@ -16,9 +16,9 @@ from jax._src import xla_bridge
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-from outboard_proto.errors import InvalidArgument
 from outboard_proto.v1.programs_pb2 import Partitioned, Partitioning
-from outboard_server.xla.programs import INSPECT_SHARDING, Program, read_program
+from outboard_server.xla.allowed_targets import INSPECT_SHARDING
+from outboard_server.xla.programs import Program
 from outboard_server.xla.shardings import read_sharding, write_sharding
 
 Ask = Callable[[Partitioning], tuple[Partitioned, bytes]]
@@ -30,7 +30,7 @@ _calls: dict[bytes, tuple[Ask, bytes]] = {}  # by our key: whom to ask, and the 
 
 @contextlib.contextmanager
 def asking_client(program: Program, ask: Ask) -> Iterator[None]:
-    """Rewrite the program, for one compile inside this block."""
+    """Rewrite the program, for one compile inside this block. `ask` checks what it returns."""
     _register_partitioner()
     inspectors, keys = [], []
     try:
@@ -81,9 +81,6 @@ def _partition(
     answer, code = _ask(
         key, Partitioning.STEP_PARTITION, shapes, shardings, _value(shape, sharding)
     )
-    body = read_program(code)
-    if body.callbacks or body.partitioner_calls:
-        raise InvalidArgument("a partition rule's function cannot call back into the client")
     return code, list(map(read_sharding, answer.operands)), read_sharding(answer.result)
 
 

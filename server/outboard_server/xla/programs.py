@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import importlib
 import io
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,39 +11,20 @@ from typing import Any
 from jax._src.interpreters import mlir
 from jaxlib import _jax
 from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import stablehlo
 
-from outboard_proto import dtypes
-from outboard_proto.errors import InvalidArgument, ResourceExhausted, Unimplemented
-from outboard_proto.shapes import TensorSpec
+from outboard_proto.errors import InvalidArgument, Unimplemented
+from outboard_proto.formats.compiling_pb2 import Facts, Read
 from outboard_proto.v1.programs_pb2 import Compile
-from outboard_server.xla.errors import translate
-
-MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
-MAX_ELEMENTS = 1 << 56
-MAX_CALLBACKS = 1 << 16
+from outboard_server.xla import allowed_targets, callback_sites, collectives, cpu_kernels, limits
+from outboard_server.xla.callback_sites import CallbackSite as CallbackSite
+from outboard_server.xla.errors import UNLISTED, translate, unlisted_target
+from outboard_server.xla.limits import MAX_PROGRAM_BYTES as MAX_PROGRAM_BYTES
 
 _BYTECODE = b"ML\xefR"
 _CALLBACK = re.compile(r"xla_ffi(_partitioned)?_python_[cg]pu_callback")
-INSPECT_SHARDING = "InspectSharding"
-_CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 _BUFFER_CALLBACK = re.compile(r"xla_buffer_python_[cg]pu_callback.*")
-_DTYPES = {
-    "i1": "bool",
-    "bf16": "bfloat16",
-    "complex<f32>": "complex64",
-    "complex<f64>": "complex128",
-}
-
-
-@dataclass
-class CallbackSite:
-    """What one host callback returns. A TPU's is a chain of sends, then of recvs."""
-
-    results: list[TensorSpec] = field(default_factory=list)
-    sent: list[TensorSpec] = field(default_factory=list)
-    send_channels: list[int] = field(default_factory=list)
-    recv_channels: list[int] = field(default_factory=list)
+_HLO_DIALECTS = ("stablehlo", "mhlo")
+_OTHER_DIALECTS = ("builtin", "func", "chlo", "sdy", "shape", "arith", "tensor")
 
 
 @dataclass
@@ -54,55 +33,54 @@ class Program:
     key: bytes = b""  # equal for programs that differ only in file names and line numbers
     has_effects: bool = False
     has_control_flow: bool = False  # so its inputs decide how long it runs
-    callbacks: list[CallbackSite | None] = field(default_factory=list)  # None: optimized away
+    callbacks: callback_sites.Sites = field(default_factory=list)
     partitioner_calls: list[Any] = field(default_factory=list)
+    kernels: set[str] = field(default_factory=set)
+    changed_targets: list[str] = field(default_factory=list)  # of calls that were made safe
 
-    def check_devices(self, count: int) -> None:
-        """XLA aborts the process when it loads a program onto another number of devices."""
-        attributes = self.module.operation.attributes
-        names = [
-            name for name in ("mhlo.num_replicas", "mhlo.num_partitions") if name in attributes
-        ]
-        wanted = math.prod(attributes[name].value for name in names)
-        if wanted not in (1, count):
-            raise InvalidArgument(f"the program is for {wanted} devices, but was given {count}")
+    @property
+    def facts(self) -> Facts:
+        return Facts(
+            key=self.key,
+            has_control_flow=self.has_control_flow,
+            has_partitioner_calls=bool(self.partitioner_calls),
+            callbacks=map(callback_sites.to_wire, self.callbacks),
+            kernels=sorted(self.kernels),
+        )
 
 
-def read_program(code: bytes, format: int = Compile.FORMAT_MLIR) -> Program:
+def new_context() -> Any:
+    return mlir.make_ir_context()
+
+
+def read_program(code: bytes, request: Read, context: Any = None) -> Program:
+    """MLIR can crash on what it parses, so a helper process must be the first to call this."""
     try:
-        program = Program(_parse(code, format))
-        digest = hashlib.sha256()
-        checked_types: set[Any] = set()
-        chains: dict[Any, CallbackSite] = {}
-
-        def visit(operation: Any) -> Any:
-            # Names of scopes show in profiles and in the compiled text, so they count.
-            location = operation.location
-            while _is_scope(location):
-                digest.update(location.name_str.encode() + b"\0")
-                location = location.child_loc
-            for result in operation.results:
-                if (type := result.type) not in checked_types:
-                    _check_size(type)
-                    checked_types.add(type)
-            if operation.name == "stablehlo.custom_call":
-                _inspect_custom_call(operation, program)
-            elif operation.name in ("stablehlo.while", "stablehlo.case", "stablehlo.if"):
-                program.has_control_flow = True
-            elif operation.name in ("stablehlo.send", "stablehlo.recv"):
-                _inspect_host_transfer(operation, program, chains)
-            return ir.WalkResult.ADVANCE
-
-        _walk(program.module, visit)
-        digest.update(_without_locations(program.module))
+        program = Program(_parse(code, request.format, context or new_context()))
+        collectives.check_module(program.module, request.replica_count, request.partition_count)
+        _Inspection(program, request).run()
     except Exception as error:
         raise translate(error) from None
-    program.key = digest.digest()
     return program
 
 
-def _parse(code: bytes, format: int) -> Any:
-    context = mlir.make_ir_context()
+def read_partition_body(code: bytes, request: Read) -> Program:
+    """Check what a partition rule returned. XLA will parse the same bytes again for itself."""
+    try:
+        body = Program(_parse(code, Compile.FORMAT_MLIR, new_context()))
+        _Inspection(body, request).run()
+    except Exception as error:
+        raise translate(error) from None
+    if body.callbacks or body.partitioner_calls:
+        raise InvalidArgument("a partition rule's function cannot call back into the client")
+    for target in body.changed_targets:
+        if target not in cpu_kernels.SIGNATURES:
+            raise unlisted_target(target)
+        raise Unimplemented(f"a partition rule's function cannot call {target}")
+    return body
+
+
+def _parse(code: bytes, format: int, context: Any) -> Any:
     try:
         if format == Compile.FORMAT_HLO:
             code = _jax.mlir.hlo_to_stablehlo(code)
@@ -111,6 +89,143 @@ def _parse(code: bytes, format: int) -> Any:
         return ir.Module.parse(code, context=context)
     except Exception as error:
         raise InvalidArgument(f"the program is not StableHLO that can be read: {error}") from None
+
+
+class _Inspection:
+    """One pass over a program, which fills in what is known of it."""
+
+    def __init__(self, program: Program, request: Read) -> None:
+        self._program = program
+        self._request = request
+        self._digest = hashlib.sha256()
+        self._sizes = limits.Sizes()
+        self._nesting = limits.Nesting()
+        self._chains: dict[Any, CallbackSite] = {}
+        self._device_transfers = {"send": 0, "recv": 0}
+
+    def run(self) -> None:
+        _walk(self._program.module, self._visit)
+        self._nesting.check()
+        if self._device_transfers["send"] != self._device_transfers["recv"]:
+            raise InvalidArgument(
+                "the program has {send} sends and {recv} recvs between devices, "
+                "so one would wait for ever".format_map(self._device_transfers)
+            )
+        self._digest.update(_without_locations(self._program.module))
+        self._program.key = self._digest.digest()
+
+    def _visit(self, operation: Any) -> Any:
+        # Names of scopes show in profiles and in the compiled text, so they count.
+        location = operation.location
+        while _is_scope(location):
+            self._digest.update(location.name_str.encode() + b"\0")
+            location = location.child_loc
+        for result in operation.results:
+            self._sizes.add(result.type)
+        dialect, _, name = operation.name.partition(".")
+        if dialect in _HLO_DIALECTS:
+            self._visit_hlo(name, operation)
+        elif dialect not in _OTHER_DIALECTS:
+            raise InvalidArgument(f"the program has the operation {operation.name}: not StableHLO")
+        elif name == "func":
+            for type in operation.attributes["function_type"].value.inputs:
+                self._sizes.add(type)
+        elif name == "mesh":
+            collectives.check_mesh(operation, self._request.partition_count)
+        callees = _callees(name, operation)
+        if callees or len(operation.regions):
+            self._nesting.add(operation, callees)
+        return ir.WalkResult.ADVANCE
+
+    def _visit_hlo(self, name: str, operation: Any) -> None:
+        request = self._request
+        if name == "custom_call":
+            self._visit_custom_call(operation)
+        elif name in ("while", "case", "if"):
+            self._program.has_control_flow = True
+        elif name in collectives.NAMES:
+            collectives.check_collective(
+                name, operation, request.replica_count, request.partition_count
+            )
+        elif name in ("send", "recv"):
+            self._visit_transfer(name, operation)
+        elif name in ("infeed", "outfeed"):
+            raise Unimplemented(
+                f"{name} uses a queue of the device, which all clients share; use io_callback"
+            )
+
+    def _visit_transfer(self, name: str, operation: Any) -> None:
+        platform = self._request.platform
+        if not _is_set(operation, "is_host_transfer"):
+            if platform == "cpu":
+                raise Unimplemented(f"XLA has no {name} between CPU devices; use ppermute")
+            self._device_transfers[name] += 1
+        elif platform == "tpu":
+            self._program.has_effects = True
+            callback_sites.add_transfer(self._program.callbacks, operation, self._chains)
+        else:
+            raise Unimplemented(f"only a TPU has a {name} with its host; use io_callback")
+
+    def _visit_custom_call(self, operation: Any) -> None:
+        program, request = self._program, self._request
+        target = operation.attributes["call_target_name"].value
+        program.has_effects |= _is_set(operation, "has_side_effect")
+        if _BUFFER_CALLBACK.fullmatch(target):
+            raise Unimplemented(
+                "buffer_callback needs pointers to device memory, which is in the server's "
+                "process; use pure_callback or io_callback"
+            )
+        if target not in allowed_targets.for_platform(request.platform):
+            if target not in request.targets:
+                # A program for several platforms has such calls in branches that XLA drops. So
+                # leave the refusal to XLA, which finds no handler under this name.
+                unlisted = ir.StringAttr.get(UNLISTED + target, operation.context)
+                operation.attributes["call_target_name"] = unlisted
+                program.changed_targets.append(target)
+        elif target in allowed_targets.KERNELS:
+            program.kernels.add(target)
+        elif target in (allowed_targets.INSPECT_SHARDING, allowed_targets.CUSTOM_PARTITIONING):
+            program.partitioner_calls.append(operation)
+        elif _CALLBACK.fullmatch(target):
+            callback_sites.add_call(program.callbacks, operation, _config(operation))
+        elif target in cpu_kernels.SIGNATURES:
+            cpu_kernels.check_call(target, operation, _config(operation))
+            if target == cpu_kernels.SPARSE_PRODUCT:
+                cpu_kernels.clamp_indices(operation)
+                program.changed_targets.append(target)
+
+
+def _is_set(operation: Any, flag: str) -> bool:
+    return flag in operation.attributes and bool(operation.attributes[flag].value)
+
+
+def _callees(name: str, operation: Any) -> list[str]:
+    if name == "call":
+        return [operation.attributes["callee"].value]
+    if name == "composite":
+        return [operation.attributes["decomposition"].value]
+    if name == "custom_call" and "called_computations" in operation.attributes:
+        return [callee.value for callee in operation.attributes["called_computations"]]
+    return []
+
+
+def _config(operation: Any) -> dict[str, Any]:
+    """A custom call's numbers and switches. They may lie in either of two attributes."""
+    attributes = operation.attributes
+    configs = [
+        attributes[name]
+        for name in ("mhlo.backend_config", "backend_config")
+        if name in attributes and str(attributes[name]) != '""'
+    ]
+    if len(configs) > 1:
+        raise InvalidArgument("a custom call has both backend_config and mhlo.backend_config")
+    return {
+        entry.name: entry.attr.value
+        for config in configs
+        if isinstance(config, ir.DictAttr)
+        for entry in config
+        if isinstance(entry.attr, ir.IntegerAttr | ir.BoolAttr)
+    }
 
 
 def _walk(module: Any, visit: Any) -> None:
@@ -129,14 +244,6 @@ def _walk(module: Any, visit: Any) -> None:
         raise raised[0]
 
 
-def _check_size(type: Any) -> None:
-    """XLA aborts the process when a size in bytes overflows."""
-    if isinstance(type, ir.RankedTensorType) and type.has_static_shape:
-        lengths = list(type.shape)
-        if math.prod(filter(None, lengths)) > MAX_ELEMENTS:
-            raise ResourceExhausted(f"the program makes a {type}, which no device could hold")
-
-
 def _is_scope(location: Any) -> bool:
     """A name over a file position is a stack frame's function, not a scope."""
     if not hasattr(ir, "NameLoc"):  # early in jaxlib 0.10
@@ -152,84 +259,3 @@ def _without_locations(module: Any) -> bytes:
     output = io.BytesIO()
     copy.operation.write_bytecode(output)
     return output.getvalue()
-
-
-def _inspect_custom_call(operation: Any, program: Program) -> None:
-    attributes = operation.attributes
-    target = attributes["call_target_name"].value
-    if _BUFFER_CALLBACK.fullmatch(target):
-        raise Unimplemented(
-            "buffer_callback needs pointers to device memory, which is in the server's process; "
-            "use pure_callback or io_callback"
-        )
-    if target.startswith("mosaic_gpu"):
-        # Importing it tells the kernel compiler where its runtime library is.
-        importlib.import_module("jax.experimental.mosaic.gpu")
-    if target in (INSPECT_SHARDING, _CUSTOM_PARTITIONING):
-        program.partitioner_calls.append(operation)
-    if "has_side_effect" in attributes and attributes["has_side_effect"].value:
-        program.has_effects = True
-    if _CALLBACK.fullmatch(target):
-        index = _callback_index(attributes)
-        site = CallbackSite([_spec(result.type) for result in operation.results])
-        program.callbacks += [None] * (index + 1 - len(program.callbacks))
-        # XLA copies whatever a callback returns into buffers of these sizes, unchecked.
-        if program.callbacks[index] not in (None, site):
-            raise InvalidArgument(f"host callback {index} is called with two kinds of result")
-        program.callbacks[index] = site
-
-
-def _inspect_host_transfer(
-    operation: Any, program: Program, chains: dict[Any, CallbackSite]
-) -> None:
-    """`chains` maps each token that a transfer made to the callback that it belongs to."""
-    attributes = operation.attributes
-    if "is_host_transfer" not in attributes or not attributes["is_host_transfer"].value:
-        return
-    program.has_effects = True
-    channel = stablehlo.ChannelHandle(attributes["channel_handle"]).handle
-    *operands, token = operation.operands
-    *results, next_token = operation.results
-    site = chains.get(token)
-    if operation.name == "stablehlo.send":
-        if site is None or site.recv_channels:
-            program.callbacks.append(site := CallbackSite())
-        site.sent += [_spec(operand.type) for operand in operands]
-        site.send_channels.append(channel)
-    elif site is not None:
-        site.results += [_spec(result.type) for result in results]
-        site.recv_channels.append(channel)
-    if site is None or len(operands) + len(results) != 1:
-        raise Unimplemented("a host transfer carries one array, and a recv must follow a send")
-    chains[next_token] = site
-
-
-def _callback_index(attributes: Any) -> int:
-    configs = [
-        attributes[name]
-        for name in ("mhlo.backend_config", "backend_config")
-        if name in attributes and str(attributes[name]) != '""'
-    ]
-    if len(configs) == 1 and isinstance(configs[0], ir.DictAttr) and "index" in configs[0]:
-        index = configs[0]["index"].value
-        if isinstance(index, int) and 0 <= index < MAX_CALLBACKS:
-            return index
-    raise InvalidArgument(f"a host callback needs one `index` attribute below {MAX_CALLBACKS}")
-
-
-def _spec(type: Any) -> TensorSpec:
-    if str(type) == "!stablehlo.token":
-        return TensorSpec((), dtypes.TOKEN)
-    if not isinstance(type, ir.RankedTensorType):
-        raise InvalidArgument(f"a host callback cannot return {type}")
-    element = str(type.element_type)
-    name = _DTYPES.get(element) or re.sub(
-        r"(ui|i|f)([0-9]+)(E.*)?",
-        lambda match: (
-            {"ui": "uint", "i": "int", "f": "float"}[match[1]]
-            + match[2]
-            + (f"_{match[3].lower()}" if match[3] else "")
-        ),
-        element,
-    )
-    return TensorSpec(type.shape, name)

@@ -1,0 +1,166 @@
+"""The server's end of one helper process: asking it, holding it to its limits, and ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+import humanfriendly
+import psutil
+
+from outboard_proto import errors
+from outboard_proto.formats.compiling_pb2 import Report, Request
+from outboard_server.compiler import nursery
+from outboard_server.compiler.parts import Line
+
+WATCH_SECONDS = 0.05
+
+# XLA and malloc keep what a large compile took, so such a helper is replaced.
+_RETIRED_BYTES = 512 << 20
+_OUTPUT_BYTES = 16 << 10
+_LAST_WORDS = re.compile(r"^(?:F\d{4} [^\]]*\] |(?=LLVM ERROR|SystemExit)| *what\(\): *)(.+)", re.M)
+
+_log = logging.getLogger(__name__)
+
+IsWanted = Callable[[], bool]
+
+
+class Helper:
+    """One thread uses it at a time. If it fails a limit or ends, it raises and is dead."""
+
+    def __init__(self, parent: nursery.Nursery, memory: int, seconds: float) -> None:
+        self._parent = parent
+        self._memory = memory
+        self._seconds = seconds
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as theirs:
+            (line, their_line), (output, their_output) = pairs = [
+                socket.socketpair() for _ in range(2)
+            ]
+            for our_end, their_end in pairs:
+                on_failure.enter_context(our_end)
+                theirs.enter_context(their_end)
+            self.pid = parent.start(their_line.fileno(), their_output.fileno())
+            self._process = psutil.Process(self.pid)
+            self._first_bytes = self._process.memory_info().rss
+            on_failure.pop_all()
+        self._line, self._output = Line(line), output
+        self._poll = select.poll()
+        for end in (line, output):
+            self._poll.register(end, select.POLLIN)
+        self._said = b""
+        self._seconds_left = seconds
+        self.is_alive = True
+        self.idle_since = 0.0
+
+    def begin(self) -> bool:
+        """Start a new request's clock. False if the helper has ended while it was idle."""
+        self._seconds_left = self._seconds
+        return all(end != self._line.socket.fileno() for end, _ in self._poll.poll(0))
+
+    def finish(self) -> bool:
+        """False if the helper should not be used again."""
+        self._log_output()
+        return self.is_alive and self._grown_bytes() < min(_RETIRED_BYTES, self._memory // 2)
+
+    def tell(self, request: Request, *data: bytes) -> None:
+        with contextlib.suppress(OSError):  # whoever waits for a report will find out
+            self._line.send(request, *data)
+
+    def ask(
+        self, request: Request, data: bytes, is_wanted: IsWanted
+    ) -> tuple[Report, bytes, bytes]:
+        """Raises the failure that the helper reports, too."""
+        if not self.is_alive:
+            raise errors.Aborted("the process that compiled the program has ended")
+        try:
+            self.tell(request, data)
+            self._await_report(is_wanted)
+            message, first, second = self._line.receive()
+        except (OSError, EOFError):
+            raise self._post_mortem() from None
+        except BaseException:
+            self.stop()
+            raise
+        report = Report.FromString(message)
+        if report.HasField("failure"):
+            raise errors.from_wire(report.failure)
+        return report, first, second
+
+    def stop(self) -> int | None:
+        """Returns its exit code, if that can be known."""
+        if not self.is_alive:
+            return None
+        self.is_alive = False
+        with contextlib.suppress(psutil.Error):
+            self._process.kill()
+        # Wait here for its memory to be freed, rather than in the nursery that all share.
+        with contextlib.suppress(OSError):
+            while self._line.socket.recv(1 << 16):
+                pass
+        self._read_output()
+        self._line.close()
+        self._output.close()
+        try:
+            return self._parent.reap(self.pid)
+        except OSError:
+            return None
+
+    def _await_report(self, is_wanted: IsWanted) -> None:
+        line, checked = self._line.socket.fileno(), time.monotonic()
+        while True:
+            ready = [end for end, _ in self._poll.poll(WATCH_SECONDS * 1000)]
+            if self._output.fileno() in ready:
+                self._read_output()
+            if line in ready:
+                self._seconds_left -= time.monotonic() - checked
+                return
+            now = time.monotonic()
+            self._seconds_left, checked = self._seconds_left - (now - checked), now
+            if self._seconds_left < 0:
+                raise errors.DeadlineExceeded(
+                    f"the compile took longer than {humanfriendly.format_timespan(self._seconds)}, "
+                    "which is the server's --compile-timeout"
+                )
+            if self._grown_bytes() > self._memory:
+                limit = humanfriendly.format_size(self._memory, binary=True)
+                raise errors.ResourceExhausted(
+                    f"the compile needs more than {limit} of host memory, "
+                    "which is the server's --compile-memory"
+                )
+            if not is_wanted():
+                raise errors.Cancelled("nobody waits for the compile any more")
+
+    def _grown_bytes(self) -> int:
+        try:
+            return self._process.memory_info().rss - self._first_bytes
+        except psutil.Error:
+            return 0
+
+    def _read_output(self) -> None:
+        with contextlib.suppress(OSError):
+            said = self._output.recv(1 << 20, socket.MSG_DONTWAIT)
+            self._said = (self._said + said)[-_OUTPUT_BYTES:]
+
+    def _log_output(self) -> None:
+        said, self._said = self._said, b""
+        for line in said.decode(errors="replace").splitlines():
+            _log.info("the compiler says: %r", line)
+
+    def _post_mortem(self) -> errors.Error:
+        code = self.stop()
+        if code is None or code == -signal.SIGKILL:
+            return errors.Aborted(
+                "the process that compiled the program was killed, perhaps for lack of memory"
+            )
+        words = _LAST_WORDS.search(self._said.decode(errors="replace"))
+        ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        cause = f"({ending})" + (f": {words[1][:1000]}" if words else "")
+        _log.warning("a program crashed its compile helper %r", cause)
+        self._said = b""
+        return errors.Internal(f"XLA crashed on this program, and nothing else was harmed {cause}")

@@ -1,0 +1,150 @@
+"""The steps that one caller's program takes, in its helper and in the server."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from outboard_proto import errors
+from outboard_proto.formats.compiling_pb2 import Facts, Read, Request
+from outboard_proto.v1.programs_pb2 import Compiled, Partitioned, Partitioning
+from outboard_server.compiler.helper_handle import Helper, IsWanted
+from outboard_server.rights import Permission, Token
+from outboard_server.xla import building, callback_sites, programs
+from outboard_server.xla.backend import Backend
+from outboard_server.xla.instances import Instance
+from outboard_server.xla.options import Options
+from outboard_server.xla.partitioning import Ask
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Product:
+    instance: Instance
+    description: Compiled
+    optimized_program: bytes
+    serialized: bytes | None  # if jaxlib can
+    load_again: Callable[[], Instance]
+
+
+def require_kernels(token: Token, kernels: Sequence[str]) -> None:
+    if kernels:
+        token.require(Permission.KERNELS, f"run raw kernels, such as this {kernels[0]}")
+
+
+@dataclass
+class Job:
+    """`read` comes first, and then one way to a product."""
+
+    code: bytes
+    request: Read
+    options: Options
+    token: Token
+    ask: Ask | None
+    helper: Helper
+    backend: Backend
+    is_wanted: IsWanted
+    _facts: Facts | None = None
+    _refusal: errors.Error | None = None
+
+    def read(self) -> Facts:
+        report, _, _ = self.helper.ask(Request(read=self.request), self.code, self.is_wanted)
+        self._facts = facts = report.facts
+        try:
+            require_kernels(self.token, facts.kernels)
+            if facts.has_partitioner_calls and self.ask is None:
+                raise errors.InvalidArgument("the program needs a client to partition it")
+        except errors.Error:
+            self.forget()
+            raise
+        return facts
+
+    def forget(self) -> None:
+        """Free what the helper has parsed."""
+        self.helper.tell(Request(forget=True))
+
+    def load(self, description: Compiled, optimized_program: bytes, serialized: bytes) -> Product:
+        load = self._loader(serialized)
+        return Product(load(), description, optimized_program, serialized, load)
+
+    def build_in_helper(self, is_wanted: IsWanted) -> Product | None:
+        """None if the program compiles there, but the result cannot be brought here."""
+        request, data = Request(build=True), b""
+        while True:
+            try:
+                report, optimized_program, serialized = self.helper.ask(request, data, is_wanted)
+            except errors.Error as error:
+                raise self._refusal or error from None
+            if report.HasField("built"):
+                return self.load(report.built.description, optimized_program, serialized)
+            if report.HasField("not_portable"):
+                _log.info("compiling a program again in the server: %r", report.not_portable)
+                return None
+            try:
+                answer, data = self._ask_client(report.question)
+                request = Request(answer=answer)
+            except Exception as error:
+                request, data = Request(failure=errors.to_wire(errors.Unknown(error))), b""
+
+    def build_in_server(self, on_compile_again: Callable[[], None]) -> Product:
+        """Nothing can stop this, and an abort in it ends the server."""
+        self.forget()
+        client = self.backend.client
+        build = functools.partial(_build, self.code, self.request, self.options, self.backend)
+        try:
+            built = build(self._ask_client)
+        except errors.Error as error:
+            raise self._refusal or error from None
+        serialized: bytes | None
+        try:
+            serialized = building.serialize(built, client)
+        except errors.Error:
+            serialized = None
+
+        def compile_again() -> Instance:
+            instance = build(_ask_nobody).instance
+            on_compile_again()
+            return instance
+
+        again = compile_again if serialized is None else self._loader(serialized)
+        return Product(
+            built.instance, built.description, built.optimized_program, serialized, again
+        )
+
+    def _loader(self, serialized: bytes) -> Callable[[], Instance]:
+        assert self._facts is not None
+        if any(target.startswith("mosaic_gpu") for target in self._facts.kernels):
+            building.prepare_mosaic()
+        sites = list(map(callback_sites.from_wire, self._facts.callbacks))
+        return functools.partial(
+            building.load, serialized, sites, self.options, self.backend.client
+        )
+
+    def _ask_client(self, question: Partitioning) -> tuple[Partitioned, bytes]:
+        assert self.ask is not None
+        answer, body = self.ask(question)
+        if question.step == Partitioning.STEP_PARTITION:
+            try:
+                request = Request(read_body=self.request)
+                report, _, _ = self.helper.ask(request, body, self.is_wanted)
+                require_kernels(self.token, report.facts.kernels)
+            except errors.Error as error:
+                self._refusal = error  # XLA would keep its text, and lose its code
+                raise
+        return answer, body
+
+
+def _build(
+    code: bytes, request: Read, options: Options, backend: Backend, ask: Ask
+) -> building.Build:
+    return building.build(programs.read_program(code, request), options, backend.client, ask)
+
+
+def _ask_nobody(question: Partitioning) -> tuple[Partitioned, bytes]:
+    raise errors.Unimplemented(
+        "this jaxlib cannot run two executions at once of a program with both ordered effects "
+        "and custom partitioning"
+    )

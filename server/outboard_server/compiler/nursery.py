@@ -1,0 +1,182 @@
+"""The process that forks compile helpers, and ends them all when the server ends.
+
+It has imported JAX and opened nothing, so a helper is ready in milliseconds. The server itself
+cannot fork, once gRPC and XLA have their threads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from outboard_server.compiler import helper_process
+
+_NUMBER = struct.Struct("i")
+_START = 0  # any other request is the id of a helper that has ended, and asks for its status
+_PR_SET_PDEATHSIG = 1
+_SPAWNED = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from outboard_server.compiler.nursery import serve; serve(int(sys.argv[1]))"
+)
+
+_forked: list[Nursery] = []
+
+
+def fork_nursery() -> None:
+    """Make the next Compiler's nursery from this process, which saves importing JAX again.
+
+    Call it before the process reads a secret, opens a platform or starts gRPC.
+    """
+    if sys.platform != "linux":  # elsewhere, system libraries do not survive a fork
+        return
+    ours, theirs = socket.socketpair()
+    with theirs:
+        with warnings.catch_warnings():
+            # The only other threads are BLAS's, which it stops for a fork.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pid = os.fork()
+        if pid == 0:
+            _run_and_exit(lambda: serve(theirs.fileno()))
+    _forked.append(Nursery(ours, lambda: os.waitpid(pid, 0)))
+
+
+def open_nursery() -> Nursery:
+    if _forked:
+        return _forked.pop()
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _SPAWNED, str(theirs.fileno()), *sys.path],
+            env=environment(),
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            process_group=0,  # Ctrl-C is for the server
+        )
+
+    def end() -> None:
+        process.kill()  # it may still be importing
+        process.wait()
+
+    return Nursery(ours, end)
+
+
+def environment() -> dict[str, str]:
+    """The server's, without its address and token."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("OUTBOARD_")}
+
+
+class Nursery:
+    """The server's end. Thread-safe. Raises OSError once the nursery has gone."""
+
+    def __init__(self, control: socket.socket, end: Callable[[], object]) -> None:
+        self._control = control
+        self._end = end
+        self._lock = threading.Lock()
+
+    def start(self, line: int, output: int) -> int:
+        """Start a helper on these two descriptors, and return its process id."""
+        if (pid := self._ask(_START, [line, output])) < 0:
+            raise BlockingIOError(-pid, os.strerror(-pid))
+        return pid
+
+    def reap(self, pid: int) -> int:
+        """The exit code of a helper that has ended. Until now, its id cannot be reused."""
+        return self._ask(pid, [])
+
+    def close(self) -> None:
+        with self._lock:
+            if self._control.fileno() >= 0:
+                self._control.close()
+                self._end()
+
+    def _ask(self, request: int, descriptors: list[int]) -> int:
+        with self._lock:
+            socket.send_fds(self._control, [_NUMBER.pack(request)], descriptors)
+            if not (answer := self._control.recv(_NUMBER.size)):
+                raise ConnectionResetError("the process that starts compile helpers has ended")
+        return int(_NUMBER.unpack(answer)[0])
+
+
+def serve(descriptor: int) -> None:
+    """Be the nursery, until the server's end of this socket closes."""
+    os.setpgid(0, 0)
+    try:
+        _leave_server(descriptor)
+        control = socket.socket(fileno=descriptor)
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(control, _NUMBER.size, 2)
+            if not request:
+                return
+            if (pid := _NUMBER.unpack(request)[0]) == _START:
+                answer = _start_helper(control, *descriptors)
+            else:
+                answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            control.sendall(_NUMBER.pack(answer))
+    except ConnectionError:
+        pass
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _leave_server(descriptor: int) -> None:
+    """Let go of all that a fork or a spawn passed on."""
+    gc.freeze()  # so that no object closes its descriptor again, and no shared page is copied
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    with Path(os.devnull).open("r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(nothing.fileno(), 1)
+    inherited = [int(path.name) for path in Path("/dev/fd").iterdir()]
+    os.closerange(3, descriptor)
+    os.closerange(descriptor + 1, max(inherited) + 1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _start_helper(control: socket.socket, line: int, output: int) -> int:
+    """Returns its process id, or an error's number, negated."""
+    try:
+        if (pid := os.fork()) == 0:
+            control.close()
+            _run_and_exit(lambda: _be_helper(line, output))
+    except OSError as error:
+        return -(error.errno or 1)
+    finally:
+        os.close(line)
+        os.close(output)
+    return pid
+
+
+def _be_helper(line: int, output: int) -> None:
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.set_inheritable(line, False)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # if the nursery is killed
+        with contextlib.suppress(OSError):  # the kernel takes a helper before it takes the server
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    helper_process.serve(socket.socket(fileno=line))
+
+
+def _run_and_exit(main: Callable[[], None]) -> NoReturn:
+    """A forked child must never return into its parent's code."""
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,124 @@
+"""Compiling a checked program, and carrying the result from one process to another."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jaxlib
+from jax._src import xla_bridge
+from jaxlib import _jax, xla_client
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from outboard_proto import versions
+from outboard_proto.errors import Unimplemented
+from outboard_proto.v1.programs_pb2 import Compiled
+from outboard_server.xla.callback_sites import CallbackSite
+from outboard_server.xla.descriptions import TOKEN, describe
+from outboard_server.xla.errors import translate
+from outboard_server.xla.instances import Instance
+from outboard_server.xla.options import Options
+from outboard_server.xla.partitioning import Ask, asking_client
+from outboard_server.xla.programs import Program
+
+JAXLIB_BUILD = f"{jaxlib.__version__} {getattr(jaxlib.version, '_git_hash', '')}"
+# jaxlib 0.10 crashes when it serializes a partitioned program that takes a token.
+_TOKENS_CRASH = versions.numbers(jaxlib.__version__) < (0, 11)
+
+
+@dataclasses.dataclass(frozen=True)
+class Build:
+    instance: Instance
+    description: Compiled
+    optimized_program: bytes
+
+
+def open_cpu(devices: int) -> Any:
+    """A client to compile with. Unlike `jax.devices`, this wakes no accelerator's plugin."""
+    jax.config.update("jax_num_cpu_devices", devices)
+    _jax.set_tracebacks_enabled(False)
+    return xla_bridge.make_cpu_client()
+
+
+def build(program: Program, options: Options, client: Any, ask: Ask) -> Build:
+    """Blocks for as long as XLA takes, without the GIL."""
+    with _translating():
+        if any(target.startswith("mosaic_gpu") for target in program.kernels):
+            prepare_mosaic()
+        tokens = []
+        if _TOKENS_CRASH and client.platform == "cpu" and options.partition_count > 1:
+            tokens = _replace_token_parameters(program.module)
+        instance = Instance(program.callbacks, client)
+        with asking_client(program, ask) if program.partitioner_calls else contextlib.nullcontext():
+            instance.loaded = client.compile_and_load(
+                program.module, _devices(options, client), options.for_jaxlib(), instance.stubs
+            )
+        description, optimized_program = describe(instance.loaded, program, options)
+        for position in tokens:
+            description.parameters[position].CopyFrom(TOKEN.to_wire())
+        return Build(instance, description, optimized_program)
+
+
+def _replace_token_parameters(module: Any) -> list[int]:
+    """Make each the empty array that stands for a token at run time, and return their positions.
+
+    An execution waits for that array all the same, so effects keep their order.
+    """
+    symbols = ir.SymbolTable(module.operation)
+    if "main" not in symbols:
+        return []
+    main = symbols["main"].operation
+    block = main.regions[0].blocks[0]
+    with module.context, main.location, ir.InsertionPoint.at_block_begin(block):
+        token, empty = stablehlo.TokenType.get(), ir.Type.parse("tensor<0xi1>")
+        replaced = [argument for argument in block.arguments if argument.type == token]
+        for argument in replaced:
+            argument.replace_all_uses_with(stablehlo.create_token())
+            argument.set_type(empty)
+        results = main.attributes["function_type"].value.results
+        signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
+        main.attributes["function_type"] = ir.TypeAttr.get(signature)
+    return [argument.arg_number for argument in replaced]
+
+
+def prepare_mosaic() -> None:
+    """Importing it tells the kernel compiler where its runtime library is."""
+    importlib.import_module("jax.experimental.mosaic.gpu")
+
+
+def serialize(built: Build, client: Any) -> bytes:
+    takes_token = TOKEN.to_wire() in built.description.parameters
+    if _TOKENS_CRASH and takes_token and client.platform != "cpu":
+        raise Unimplemented("this jaxlib cannot serialize a program with ordered effects")
+    with _translating():
+        return bytes(client.serialize_executable(built.instance.loaded))
+
+
+def load(
+    serialized: bytes, sites: Sequence[CallbackSite | None], options: Options, client: Any
+) -> Instance:
+    """`serialized` holds machine code, so it must be what `serialize` made."""
+    with _translating():
+        instance = Instance(sites, client)
+        instance.loaded = client.deserialize_executable(
+            serialized, _devices(options, client), options.for_jaxlib(), instance.stubs
+        )
+        return instance
+
+
+def _devices(options: Options, client: Any) -> Any:
+    by_id = {device.id: device for device in client.local_devices()}
+    return xla_client.DeviceList(tuple(by_id[id] for id in options.device_ids))
+
+
+@contextlib.contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise translate(error) from None
