@@ -11,6 +11,11 @@ from collections.abc import Sequence
 from outboard_proto import errors
 
 _STOP_SECONDS = 10
+# Settings of a server that others use, which a private one must not inherit.
+_PUBLIC = {
+    f"OUTBOARD_{name}"
+    for name in ("ADDRESS_FILE", "ADVERTISE", "TLS", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA")
+}
 
 
 class EmbeddedServer:
@@ -19,8 +24,7 @@ class EmbeddedServer:
     def __init__(self, serve_arguments: Sequence[str] = ()) -> None:
         self._lifeline, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-m", "outboard", "serve", "--listen", "127.0.0.1:0"]
-        environment = dict(os.environ)
-        environment.pop("OUTBOARD_ADDRESS_FILE", None)
+        environment = {name: value for name, value in os.environ.items() if name not in _PUBLIC}
         with theirs:
             self._process = subprocess.Popen(
                 [*command, "--lifeline", str(theirs.fileno()), *serve_arguments],

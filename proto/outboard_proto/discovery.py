@@ -7,6 +7,7 @@ believes only locked files, so it never sends a token to whoever took a dead ser
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import tempfile
@@ -34,7 +35,8 @@ def announce(address: Address) -> Iterator[None]:
     _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=_folder(), suffix=".address") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(address.with_secret())
+        lines = filter(None, (address, address.shortcut))
+        file.write("\n".join(each.with_secret() for each in lines))
         file.flush()
         yield
 
@@ -47,7 +49,9 @@ def running_servers() -> list[Address]:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                found.append(addresses.parse(text))
+                public, _, bound = text.partition("\n")
+                shortcut = addresses.parse(bound) if bound else None
+                found.append(dataclasses.replace(addresses.parse(public), shortcut=shortcut))
             else:
                 if text:  # an empty one is about to be locked
                     path.unlink()
@@ -55,9 +59,21 @@ def running_servers() -> list[Address]:
 
 
 def find(address: Address) -> Address | None:
-    """The full address of this user's server that listens at `address`, if there is one."""
-    hosts = ("127.0.0.1", "::1") if address.host == "localhost" else (address.host,)
+    """The full address of this user's server that listens at `address`, if there is one.
+
+    A pin or a name that was asked for stays in force.
+    """
     for server in running_servers():
-        if server.host in hosts and (server.port, server.path) == (address.port, address.path):
+        if server.place == address.place or _listens_at(server.shortcut or server, address):
+            if address.asks_for_tls:
+                return dataclasses.replace(server, pin=address.pin, tls_name=address.tls_name)
             return server
     return None
+
+
+def _listens_at(bound: Address, wanted: Address) -> bool:
+    if (bound.port, bound.path) != (wanted.port, wanted.path):
+        return False
+    if bound.is_wildcard:
+        return wanted.is_local or wanted.is_wildcard or wanted.host == os.uname().nodename.lower()
+    return bound.host in (("127.0.0.1", "::1") if wanted.host == "localhost" else (wanted.host,))

@@ -6,19 +6,18 @@ import contextlib
 import dataclasses
 import gc
 import logging
-import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from outboard_proto import discovery, rpc
+from outboard_proto import rpc
 from outboard_proto.addresses import Address
-from outboard_proto.errors import FailedPrecondition, InvalidArgument
-from outboard_server import service
+from outboard_proto.errors import FailedPrecondition
+from outboard_server import listening, service
+from outboard_server.advertising import Advertisement
 from outboard_server.authentication import TokenCheck
-from outboard_server.files import write_private
 from outboard_server.host import Host
 from outboard_server.roster import MAX_SESSIONS
 from outboard_server.settings import Settings
@@ -31,35 +30,28 @@ _log = logging.getLogger(__name__)
 # Each open stream holds a worker. The spare ones answer `status`, and refuse further sessions.
 _WORKERS = MAX_SESSIONS + 64
 _FLUSH_SECONDS = 0.5  # for the sessions' last words to leave
-_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
-    ("grpc.http2.min_ping_interval_without_data_ms", rpc.CLIENT_PING_MS // 2),
-    ("grpc.http2.max_ping_strikes", 0),
-    # A client in a debugger or under Ctrl-Z answers no pings either, so be patient.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 240_000),
-    ("grpc.http2.ping_timeout_ms", 240_000),
-]
 
 
 @contextlib.contextmanager
 def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
-    """Serve for the length of the block. Yields the owner's address too."""
-    if not settings.listen.is_local:
-        raise InvalidArgument(
-            f"cannot listen on {settings.listen}: the connection is not encrypted, so only "
-            "loopback and Unix sockets are allowed. Reach the server through `ssh -L`."
-        )
+    """Serve for the length of the block. Yields where it listens too, with the owner's token."""
+    certificates = None
     with _explaining(f"use the state folder {settings.state_dir}"):
         tokens = TokenBook(settings.state_dir)
+        if settings.uses_tls:
+            from outboard_server.certificates import Certificates  # it takes a while to import
+
+            certificates = Certificates(settings)
     rpc.keep_freed_chunks()
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS, "outboard-session"),
         interceptors=[TokenCheck(tokens)],
-        options=rpc.options(settings.listen) + _OPTIONS,
+        options=listening.options(settings.listen),
         maximum_concurrent_rpcs=_WORKERS,
     )
-    address = dataclasses.replace(_bind(server, settings.listen), token=tokens.owner_secret)
+    with _explaining(f"listen on {settings.listen}"):
+        bound = listening.bind(server, settings.listen, certificates)
+    advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates)
     host = Host(open_backend(settings.platform, settings.cpu_devices), settings, tokens)
     for source in settings.ffi:
         load_handlers(source, host.backend.platform)
@@ -71,34 +63,16 @@ def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
     server.start()
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: server.stop(_FLUSH_SECONDS).wait(timeout=1))
-        try:
-            stack.enter_context(discovery.announce(address))
-        except OSError as error:
-            _log.warning("local clients will need the address file: %s", error)
-        if settings.address_file is not None:
-            with _explaining(f"write the address file {settings.address_file}"):
-                write_private(settings.address_file, address.with_secret() + "\n")
-        _log.info("serving %d x %s on %s", len(devices), devices[0].kind, address)
-        yield host, address
-
-
-def _bind(server: grpc.Server, listen: Address) -> Address:
-    if listen.host == "localhost":
-        listen = dataclasses.replace(listen, host="127.0.0.1")
-    with _explaining(f"listen on {listen}"):
-        # gRPC does not say why a bind fails, and takes over a Unix socket that is in use.
-        if listen.path:
-            with socket.socket(socket.AF_UNIX) as probe:
-                if probe.connect_ex(listen.path) == 0:
-                    raise OSError("another server is listening there")
-        elif listen.port:
-            family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
-            socket.create_server((listen.host, listen.port), family=family).close()
-        try:
-            port = server.add_insecure_port(rpc.target(listen))
-        except RuntimeError:
-            raise OSError("gRPC cannot bind it") from None
-    return listen if listen.path else dataclasses.replace(listen, port=port)
+        stack.callback(advertisement.withdraw)
+        with _explaining(f"write the address file {settings.address_file}"):
+            advertisement.publish()
+        if certificates is not None:
+            certificates.on_renewal = advertisement.renew
+        elif not bound.is_local:
+            _log.warning("--plaintext: tokens and arrays cross the network unencrypted")
+        reached = f", as {advertisement.public}" if certificates or settings.advertise else ""
+        _log.info("serving %d x %s on %s%s", len(devices), devices[0].kind, bound, reached)
+        yield host, dataclasses.replace(bound, token=tokens.owner_secret)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outboard_proto.addresses import Address
+from outboard_proto.errors import InvalidArgument
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,3 +30,29 @@ class Settings:
     compile_timeout: float = 1800
     resume_grace: float = 300
     drain: float = 25
+    advertise: Address | None = None
+    """Port 0 stands for the one that the server listens on."""
+    tls: bool = False
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    plaintext: bool = False
+
+    def __post_init__(self) -> None:
+        if self.plaintext and self._asks_for_tls:
+            raise InvalidArgument("--plaintext cannot go with --tls or any other --tls-... flag")
+        if self.tls_key and not self.tls_cert:
+            raise InvalidArgument("--tls-key needs --tls-cert too")
+        if (place := self.advertise) is not None:
+            if place.path or place.is_wildcard:
+                raise InvalidArgument(f"--advertise needs a host that clients can use, not {place}")
+            if self.listen.path and not place.port:
+                raise InvalidArgument("--advertise needs a port, since a Unix socket has none")
+
+    @property
+    def uses_tls(self) -> bool:
+        return self._asks_for_tls or not (self.listen.is_local or self.plaintext)
+
+    @property
+    def _asks_for_tls(self) -> bool:
+        return any((self.tls, self.tls_cert, self.tls_key, self.tls_client_ca))

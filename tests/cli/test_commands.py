@@ -122,7 +122,8 @@ def test_the_token_is_private_lasts_and_stays_out_of_the_log(tmp_path):
 def test_serve_says_why_it_cannot_start(server, tmp_path):
     for arguments, cause in [
         (["--listen", server.parsed], "already in use"),
-        (["--listen", "0.0.0.0:0"], "only loopback"),
+        (["--tls", "--plaintext"], "--plaintext cannot go with --tls"),
+        (["--advertise", "0.0.0.0"], "--advertise needs a host that clients can use"),
         (["--listen", "7410"], "HOST:PORT"),
         (["--listen", "127.0.0.1:0", "--platform", "rocm"], "cannot open the rocm platform"),
         (

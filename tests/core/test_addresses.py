@@ -5,8 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outboard.wire import endpoint
+from outboard.wire.routes import Route
 from outboard_proto import addresses, discovery, errors
 from outboard_proto.addresses import Address
+
+PIN = "Aa0_-" * 8 + "bcde"
 
 
 @pytest.mark.parametrize(
@@ -20,6 +23,12 @@ from outboard_proto.addresses import Address
         ("unix:/run/a b@c", Address(path="/run/a b@c")),
         ("unix:///run/x", Address(path="/run/x")),
         ("outboard://t0k@unix:/run/a%20b%40c", Address(path="/run/a b@c", token="t0k")),
+        (f"outboard://t0k@[::1]:5/?PIN={PIN}\n", Address("::1", 5, token="t0k", pin=PIN)),
+        (f"h:5?pin=SHA256%3A{'aB' * 32}", Address("h", 5, pin="sha256:" + "ab" * 32)),
+        (f"outboard://unix:/run/a%3Fb?pin={PIN}", Address(path="/run/a?b", pin=PIN)),
+        ("h:5?tls", Address("h", 5, tls_name="")),
+        ("localhost:5?tls=GPU.example", Address("localhost", 5, tls_name="gpu.example")),
+        ("localhost:5?tls=fd00::1", Address("localhost", 5, tls_name="fd00::1")),
     ],
 )
 def test_forms(text, expected):
@@ -41,6 +50,14 @@ def test_forms(text, expected):
         ("s3cret@host :1", "space"),
         ("outboard://s3cret@host:1\noutboard://s3cret@host:2", "no spaces"),
         ("s3cret@host:1?x=s3cret", "options"),
+        ("s3cret@host:1?plaintext", "options"),
+        ("s3cret@host:1?pin=s3cret", "pin is damaged or cut short: it has 6 characters"),
+        ("s3cret@host:1?pin=", "pin is damaged"),
+        (f"s3cret@host:1?pin={PIN[:20]}\n{PIN[20:]}", "second line"),
+        ("s3cret@host:1?tls=false", "no switch"),
+        ("s3cret@host:1?tls=s3cret..a", "no valid host"),
+        ("unix:\udc80", "not valid UTF-8"),
+        ("unix:~s3cret/x", "unknown user"),
         ("unix:", "no usable path"),
     ],
 )
@@ -50,9 +67,10 @@ def test_refusals_name_the_cause_and_never_the_token(text, cause):
     assert "s3cret" not in str(raised.value)
 
 
-@given(
-    st.lists(st.sampled_from([*":/@?[]%~ \0.1a\udc80", "unix:", "outboard://", "::1"])).map("".join)
-)
+PIECES = [*":/@?[]%~= \0.1a\udc80", "unix:", "outboard://", "::1", "a:1", "?tls", "?pin=", PIN]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_text_is_an_address_or_a_clear_error(text):
     try:
         address = addresses.parse(text)
@@ -80,6 +98,30 @@ def test_a_token_is_found_only_for_its_own_port_while_its_server_runs(home):
     assert not file.exists()
 
 
-def test_a_token_never_leaves_the_machine_unencrypted(home):
-    with pytest.raises(errors.InvalidArgument, match="unencrypted"):
-        endpoint.resolve("outboard://t0k@gpu.invalid:7410")
+def test_a_server_for_other_machines_is_found_by_any_of_its_names(home):
+    server = Address("gpu.invalid", 443, token="t0k", pin=PIN, shortcut=Address("0.0.0.0", 5))
+    with discovery.announce(server):
+        for name in ("localhost:5", "[::1]:5", "0.0.0.0:5", "gpu.invalid:443"):
+            assert endpoint.resolve(name) == server
+        assert endpoint.resolve(f"localhost:5?pin={PIN[::-1]}").pin == PIN[::-1]
+        assert endpoint.resolve("other.invalid:5").token == ""
+    assert server.with_secret() == f"outboard://t0k@gpu.invalid:443?pin={PIN}"
+
+
+@pytest.mark.parametrize(
+    ("text", "allowed", "is_encrypted"),
+    [
+        ("localhost:5", "", False),
+        ("unix:/run/x", "", False),
+        ("localhost:5?tls", "", True),
+        ("192.0.2.1:5", "", True),
+        ("192.0.2.1:5", "0", True),
+        ("192.0.2.1:5", " True", False),
+        (f"192.0.2.1:5?pin={PIN}", "1", True),
+    ],
+)
+def test_only_the_clients_own_word_lets_a_token_leave_unencrypted(
+    text, allowed, is_encrypted, monkeypatch
+):
+    monkeypatch.setenv("OUTBOARD_ALLOW_PLAINTEXT", allowed)
+    assert Route(addresses.parse(text)).is_encrypted == is_encrypted  # which connects to nothing

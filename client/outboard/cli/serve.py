@@ -10,10 +10,11 @@ from typing import Annotated
 
 import typer
 
+from outboard.cli import network
 from outboard.cli.options import CpuDevicesOption, PlatformOption
 from outboard.cli.quantities import duration_option, size_option
 from outboard.wire.endpoint import ADDRESS_VARIABLE
-from outboard_proto import addresses, discovery
+from outboard_proto import addresses, discovery, errors
 
 
 def serve(
@@ -22,7 +23,7 @@ def serve(
         typer.Option(
             envvar="OUTBOARD_LISTEN",
             metavar="HOST:PORT",
-            help="A loopback address, or unix:PATH. Port 0 picks a free one.",
+            help="Or unix:PATH. Port 0 picks a free one. Any host but loopback turns TLS on.",
         ),
     ] = "127.0.0.1:7410",
     address_file: Annotated[
@@ -41,7 +42,7 @@ def serve(
         typer.Option(
             envvar="OUTBOARD_STATE_DIR",
             file_okay=False,
-            help="Where the server keeps its token.",
+            help="Where the server keeps its tokens, certificate and caches.",
             show_default="~/.local/state/outboard on Linux",
         ),
     ] = None,
@@ -127,6 +128,12 @@ def serve(
             "OUTBOARD_DRAIN", "How long running work may go on after SIGTERM or Ctrl-C.", "25s"
         ),
     ] = 25,
+    advertise: network.AdvertiseOption = None,
+    tls: network.TlsOption = False,
+    tls_cert: network.TlsCertOption = None,
+    tls_key: network.TlsKeyOption = None,
+    tls_client_ca: network.TlsClientCaOption = None,
+    plaintext: network.PlaintextOption = False,
     lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
@@ -138,7 +145,7 @@ def serve(
     from outboard_server.settings import Settings
 
     settings = Settings(
-        listen=addresses.parse(listen),
+        listen=_place("--listen", listen),
         state_dir=(state_dir or discovery.default_state_dir()).expanduser(),
         address_file=address_file and address_file.expanduser(),
         data_dir=data_dir,
@@ -154,6 +161,12 @@ def serve(
         compile_timeout=compile_timeout,
         resume_grace=resume_grace,
         drain=drain,
+        advertise=_place("--advertise", advertise, needs_port=False) if advertise else None,
+        tls=tls,
+        tls_cert=tls_cert and tls_cert.expanduser(),
+        tls_key=tls_key and tls_key.expanduser(),
+        tls_client_ca=tls_client_ca and tls_client_ca.expanduser(),
+        plaintext=plaintext,
     )
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
@@ -161,6 +174,13 @@ def serve(
         device_process.embedded(settings, socket.socket(fileno=lifeline), state_dir is not None)
     code = supervisor.supervise(settings, device_process.supervised, supervisor.Backoff())
     raise typer.Exit(code)
+
+
+def _place(flag: str, text: str, needs_port: bool = True) -> addresses.Address:
+    try:
+        return addresses.parse_place(text, needs_port)
+    except errors.InvalidArgument as error:
+        raise errors.InvalidArgument(f"{flag}: {error}") from None
 
 
 def _log_to_stderr(level: int) -> None:

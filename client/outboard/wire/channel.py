@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import socket
-import stat
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
 
 from google.protobuf.message import Message
 
+from outboard.wire.routes import Route
 from outboard_proto import errors, rpc, versions
 from outboard_proto.addresses import Address
 
@@ -18,6 +15,9 @@ with rpc.starting_grpc():
     import grpc
 
     from outboard.wire.duplex import CallEnded, Duplex
+
+if TYPE_CHECKING:
+    from outboard.wire.trust import Trust
 
 CONNECT_SECONDS = 8
 
@@ -38,13 +38,19 @@ _SETTINGS = {"GRPC_EXPERIMENTS": "-event_engine_client"} if _HAS_OWN_POLLING els
 
 
 class Channel:
+    """Making one, like `explain`, gives `Unavailable` only where trying again could help."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
+        self._route = route = Route(address)
+        self._trust: Trust | None = None
+        if route.is_encrypted:
+            from outboard.wire.trust import trust_for  # it takes a while to import
+
+            self._trust = trust_for(route, CONNECT_SECONDS)
         rpc.keep_freed_chunks()
         with rpc.starting_grpc(**_SETTINGS):
-            self._channel = grpc.insecure_channel(
-                rpc.target(address), rpc.options(address) + _OPTIONS
-            )
+            self._channel = _open(route, self._trust)
         self._metadata = (
             ((rpc.TOKEN_KEY, rpc.TOKEN_PREFIX + address.token),) if address.token else ()
         )
@@ -66,13 +72,7 @@ class Channel:
 
     def let_go_of_sockets(self) -> None:
         """In a forked child, whose copy would keep the session open after its parent had died."""
-        peer = self.address.path or self.address.port
-        with Path(os.devnull).open() as nothing:
-            for entry in list(Path("/dev/fd").iterdir()):
-                descriptor = int(entry.name)
-                with contextlib.suppress(OSError):
-                    if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _peer(descriptor) == peer:
-                        os.dup2(nothing.fileno(), descriptor, inheritable=False)
+        self._route.let_go_of_sockets()
 
     def silence(self) -> errors.Error:
         return errors.Unavailable(
@@ -98,18 +98,36 @@ class Channel:
         if code == errors.DeadlineExceeded.code:
             return self.silence()
         if code == errors.Unavailable.code:
-            return errors.Unavailable(
-                f"cannot reach {where}: {cause}. Is `outboard serve` running?"
-            )
+            if cause == error.details:  # a connection was made
+                return errors.Unavailable(f"cannot use {where}: {cause}")
+            from outboard.wire.trust import diagnose
+
+            return diagnose(self._route, self._trust) or self._route.unreachable(cause)
         if code == errors.Unimplemented.code:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
         return errors.from_code(code, f"{where} refused this client: {cause}")
 
 
-def _peer(descriptor: int) -> str | int | None:
-    """The path or the loopback port that a socket is connected to."""
-    with socket.socket(fileno=os.dup(descriptor)) as copy:
-        peer = copy.getpeername()
-    if not isinstance(peer, tuple):
-        return str(peer)
-    return peer[1] if Address(peer[0].removeprefix("::ffff:")).is_local else None
+def _open(route: Route, trust: Trust | None) -> grpc.Channel:
+    options: list[tuple[str, int | str]] = [*rpc.options(route.end), *_OPTIONS]
+    if trust is None:
+        authority = "localhost" if route.end.path else str(route.end)
+        return grpc.insecure_channel(
+            _target(route), [*options, ("grpc.default_authority", authority)]
+        )
+    own = (trust.identity.key_pem, trust.identity.chain_pem) if trust.identity else (None, None)
+    credentials = grpc.ssl_channel_credentials(trust.roots, *own)
+    name = f"[{trust.name}]" if ":" in trust.name else trust.name
+    return grpc.secure_channel(
+        _target(route), credentials, [*options, ("grpc.ssl_target_name_override", name)]
+    )
+
+
+def _target(route: Route) -> str:
+    port = route.end.port
+    if route.end.path:
+        return rpc.target(route.end)
+    if not any(":" in host for host in route.hosts):
+        return "ipv4:" + ",".join(f"{host}:{port}" for host in route.hosts)
+    hosts = (host if ":" in host else f"::ffff:{host}" for host in route.hosts)
+    return "ipv6:" + ",".join(f"[{quote(host, safe=':')}]:{port}" for host in hosts)

@@ -31,11 +31,6 @@ def resolve(text: str) -> Address:
         raise InvalidArgument(
             f"OUTBOARD_TRANSPORT is {transport!r}, but must be one of {_TRANSPORTS}"
         )
-    if not address.is_local:
-        raise InvalidArgument(
-            f"refusing to send a token to {address} unencrypted; forward the port with "
-            f"`ssh -L {address.port}:127.0.0.1:{address.port} {address.host}` and use 127.0.0.1"
-        )
     if address.token:
         return address
     if token := os.environ.get("OUTBOARD_TOKEN", "").strip():

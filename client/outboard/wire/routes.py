@@ -1,0 +1,100 @@
+"""Where the connections to an address go, and whether they are encrypted."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+import stat
+import time
+from pathlib import Path
+
+from outboard_proto import errors
+from outboard_proto.addresses import Address
+
+PLAINTEXT_VARIABLE = "OUTBOARD_ALLOW_PLAINTEXT"
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+class Route:
+    """The host's name is looked up once, so that every connection and check sees the same hosts."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.end = address.shortcut or address.place
+        # Nothing in an address can turn encryption off: it may have come from anyone.
+        self.is_encrypted = address.asks_for_tls or not (
+            address.shortcut or address.is_local or _allows_plaintext()
+        )
+        self.hosts = [] if self.end.path else self._look_up()
+        """As IP addresses."""
+
+    def connect(self, seconds: float) -> socket.socket:
+        """A plain socket, with that timeout."""
+        if self.end.path:
+            connection = socket.socket(socket.AF_UNIX)
+            try:
+                connection.settimeout(seconds)
+                connection.connect(self.end.path)
+            except OSError:
+                connection.close()
+                raise
+            return connection
+        deadline = time.monotonic() + seconds
+        for host in self.hosts[:-1]:
+            with contextlib.suppress(OSError):
+                share = seconds / len(self.hosts)
+                connection = socket.create_connection((host, self.end.port), share)
+                connection.settimeout(seconds)
+                return connection
+        rest = max(deadline - time.monotonic(), seconds / len(self.hosts))
+        return socket.create_connection((self.hosts[-1], self.end.port), rest)
+
+    def unreachable(self, cause: str) -> errors.Error:
+        return errors.Unavailable(
+            f"cannot reach the Outboard server at {self.address}: {cause}. "
+            "Is `outboard serve` running?"
+        )
+
+    def let_go_of_sockets(self) -> None:
+        """Close this process's connections along the route, without telling their other ends."""
+        with Path(os.devnull).open() as nothing:
+            for entry in list(Path("/dev/fd").iterdir()):
+                descriptor = int(entry.name)
+                with contextlib.suppress(OSError):
+                    if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and self._carries(descriptor):
+                        os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+    def _carries(self, descriptor: int) -> bool:
+        with socket.socket(fileno=os.dup(descriptor)) as copy:
+            peer = copy.getpeername()
+            if copy.family not in (socket.AF_INET, socket.AF_INET6):
+                return bool(self.end.path) and peer == self.end.path
+        return peer[1] == self.end.port and _plain(peer[0]) in map(_plain, self.hosts)
+
+    def _look_up(self) -> list[str]:
+        # Whatever DNS says of localhost, since no TLS protects it.
+        if self.end.host == "localhost" or self.end.is_wildcard:
+            return ["127.0.0.1", "::1"]
+        with contextlib.suppress(ValueError):
+            return [str(ipaddress.ip_address(self.end.host))]
+        try:
+            found = socket.getaddrinfo(self.end.host, self.end.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise errors.Unavailable(
+                f"cannot find the host of the Outboard server at {self.address}: {error}"
+            ) from None
+        return list(dict.fromkeys(str(place[0]) for *_, place in found))
+
+
+def _plain(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    ip = ipaddress.ip_address(host.partition("%")[0])
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+def _allows_plaintext() -> bool:
+    text = os.environ.get(PLAINTEXT_VARIABLE, "").strip().lower()
+    if text not in _YES + _NO:
+        raise errors.InvalidArgument(f"{PLAINTEXT_VARIABLE} is {text!r}, but must be 1 or 0")
+    return text in _YES
