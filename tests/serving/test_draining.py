@@ -12,12 +12,9 @@ from servers import Server, eventually
 LONG = "10m"  # than any test may take
 
 
-def count_until_stopped(session):
-    total = session.tensor(np.int32(0))
+def work_until_stopped(session):
     with pytest.raises(outboard.Unavailable) as raised:
-        while True:
-            total += 1
-            total.numpy()
+        keep_busy(session, lambda: False)
     return str(raised.value)
 
 
@@ -52,7 +49,7 @@ def test_work_that_never_ends_is_stopped_at_the_limit(tmp_path):
         session = outboard.connect(server.address)
         keep_busy(session, lambda: True)
         server.process.terminate()
-        assert "gave running work 0.5 s to finish" in count_until_stopped(session)
+        assert "gave running work 0.5 s to finish" in work_until_stopped(session)
         session.close()
         assert server.process.wait() == 0
 
@@ -60,9 +57,10 @@ def test_work_that_never_ends_is_stopped_at_the_limit(tmp_path):
 def test_a_second_signal_stops_at_once(tmp_path):
     with Server(tmp_path, "--drain", LONG) as server:
         session = outboard.connect(server.address)
+        keep_busy(session, lambda: True)
         server.process.terminate()
         keep_busy(session, lambda: "a second signal stops it" in server.log.read_text())
         server.process.terminate()
-        assert count_until_stopped(session).endswith("the server was stopped")
+        assert work_until_stopped(session).endswith("the server was stopped")
         session.close()
         assert server.process.wait() == 0
