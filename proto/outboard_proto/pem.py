@@ -19,6 +19,8 @@ from outboard_proto.errors import InvalidArgument
 
 PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
+DAMAGE = (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension)
+
 _MAX_FILE_BYTES = 4 << 20
 _CURVES = ("secp256r1", "secp384r1")
 _RSA_BITS = range(2048, 8193)
@@ -61,10 +63,10 @@ def encode_key(key: PrivateKey) -> bytes:
 
 def read_identity(certificate_file: Path, key_file: Path | None) -> Identity:
     """With no key file, the key is in the certificate's. The chain may be in any order."""
-    certificates = read_certificates(certificate_file)
+    certificates = _read_certificates(certificate_file)
     key_file = key_file or certificate_file
     key = read_key(key_file)
-    own = [each for each in certificates if _is_for(each, key)]
+    own = [each for each in certificates if each.public_key() == key.public_key()]
     if not own:
         raise InvalidArgument(
             f"the key in {key_file} does not belong to the certificate in {certificate_file}"
@@ -72,17 +74,21 @@ def read_identity(certificate_file: Path, key_file: Path | None) -> Identity:
     return Identity((own[0], *(each for each in certificates if each != own[0])), key)
 
 
-def read_certificates(path: Path) -> list[x509.Certificate]:
-    data = _read(path, "CERTIFICATE", "certificate", "openssl x509 -inform der")
+def read_roots(path: Path) -> bytes:
+    """Checked by `ssl`, since public bundles hold old roots that `cryptography` objects to."""
+    text = _read_certificate_file(path).decode("ascii", "ignore")
+    text = "".join(f"{line.strip()}\n" for line in text.splitlines())
     try:
-        certificates = x509.load_pem_x509_certificates(data)
-        for certificate in certificates:
-            names(certificate)  # these parts are parsed only when they are first used
-    except (ValueError, x509.InvalidVersion, x509.DuplicateExtension):
-        certificates = []
-    if len(certificates) < data.count(b"BEGIN CERTIFICATE-") or not certificates:
-        raise InvalidArgument(f"a certificate in {path} is damaged or cut short")
-    return certificates
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=text)
+    except (ssl.SSLError, ValueError):
+        raise _damaged(path) from None
+    return text.encode()
+
+
+def parsed(certificate: x509.Certificate) -> x509.Certificate:
+    """Raise one of DAMAGE now, for the parts that are otherwise parsed when they are first used."""
+    _ = certificate.public_key(), certificate.subject, certificate.issuer, names(certificate)
+    return certificate
 
 
 def read_key(path: Path) -> PrivateKey:
@@ -122,11 +128,23 @@ def some_name(certificate: x509.Certificate) -> str:
     return next(iter(names(certificate)), "").replace("*", "outboard")
 
 
-def _is_for(certificate: x509.Certificate, key: PrivateKey) -> bool:
+def _read_certificates(path: Path) -> list[x509.Certificate]:
+    data = _read_certificate_file(path)
     try:
-        return certificate.public_key() == key.public_key()
-    except (ValueError, UnsupportedAlgorithm):
-        return False
+        certificates = list(map(parsed, x509.load_pem_x509_certificates(data)))
+    except DAMAGE:
+        certificates = []
+    if len(certificates) < data.count(b"BEGIN CERTIFICATE-") or not certificates:
+        raise _damaged(path)
+    return certificates
+
+
+def _damaged(path: Path) -> InvalidArgument:
+    return InvalidArgument(f"a certificate in {path} is damaged or cut short")
+
+
+def _read_certificate_file(path: Path) -> bytes:
+    return _read(path, "CERTIFICATE", "certificate", "openssl x509 -inform der")
 
 
 def _read(path: Path, label: str, what: str, converter: str) -> bytes:

@@ -33,7 +33,7 @@ class Certificates:
         self.client_roots: bytes | None = None
         """If set, a client must show a certificate that descends from one of these."""
         if settings.tls_client_ca is not None:
-            self.client_roots = pem.encode(pem.read_certificates(settings.tls_client_ca))
+            self.client_roots = pem.read_roots(settings.tls_client_ca)
         self._files = (settings.tls_cert, settings.tls_key) if settings.tls_cert else None
         self._lock = threading.Lock()
         self._stamps = self._read_stamps()

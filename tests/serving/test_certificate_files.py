@@ -47,6 +47,7 @@ def test_files_as_editors_and_tools_save_them(leaf, saved):
     identity = pem.read_identity(leaf.certificate_file, leaf.key_file)
     assert list(identity.chain) == leaf.chain
     assert "PRIVATE" not in repr(identity)
+    assert pem.encode(leaf.chain) in pem.read_roots(leaf.certificate_file)
 
 
 def test_one_file_may_hold_everything_in_any_order(leaf):
@@ -87,6 +88,9 @@ def test_a_bad_file_is_named_with_its_fault(leaf, file, cause, fault):
     with pytest.raises(errors.InvalidArgument, match=cause) as raised:
         pem.read_identity(leaf.certificate_file, leaf.key_file)
     assert str(path) in str(raised.value)
+    if file == "certificate_file":
+        with pytest.raises(errors.InvalidArgument, match=cause):
+            pem.read_roots(path)
 
 
 def test_any_damage_is_harmless_or_a_clear_error(leaf):

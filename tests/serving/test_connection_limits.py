@@ -1,7 +1,6 @@
 """Connections that never become a session are few and short-lived."""
 
 import contextlib
-import itertools
 import socket
 import ssl
 
@@ -87,9 +86,11 @@ def test_an_old_connection_is_closed_unless_it_carries_a_session(door, monkeypat
 def test_the_number_is_bounded_and_failed_handshakes_give_their_places_back(door, monkeypatch, tls):
     monkeypatch.setattr(listening, "MAX_CONNECTIONS", 3)
     server = door(tls=tls)
-    for garbage in itertools.islice(itertools.cycle([b"", b"GET / HTTP/1.1\r\n\r\n" * 2]), 4):
+    for garbage in [b"", b"GET / HTTP/1.1\r\n\r\n" * 2] * 2:
         crowd = [connect(server) for _ in range(6)]
-        assert not is_open(server)
+        while is_open(server):  # an earlier connection's place came free only now
+            assert len(crowd) < 30
+            crowd += [connect(server) for _ in range(3)]
         for connection in crowd:
             with connection, contextlib.suppress(ConnectionError):
                 connection.sendall(garbage)

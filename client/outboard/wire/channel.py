@@ -75,12 +75,10 @@ class Channel:
         self._route.let_go_of_sockets()
 
     def silence(self) -> errors.Error:
-        return errors.Unavailable(
-            f"the Outboard server at {self.address} did not answer within {CONNECT_SECONDS} seconds"
-        )
+        return errors.Unavailable(f"{self._route} did not answer within {CONNECT_SECONDS} seconds")
 
     def explain(self, error: BaseException, connected: bool) -> errors.Error:
-        where = f"the Outboard server at {self.address}"
+        where = self._route
         if isinstance(error, errors.Error):
             return error
         if not isinstance(error, CallEnded):
@@ -100,7 +98,7 @@ class Channel:
         if code == errors.Unavailable.code:
             if cause == error.details:  # a connection was made
                 return errors.Unavailable(f"cannot use {where}: {cause}")
-            from outboard.wire.trust import diagnose
+            from outboard.wire.diagnosis import diagnose
 
             return diagnose(self._route, self._trust) or self._route.unreachable(cause)
         if code == errors.Unimplemented.code:

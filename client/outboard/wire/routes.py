@@ -7,7 +7,6 @@ import ipaddress
 import os
 import socket
 import stat
-import time
 from pathlib import Path
 
 from outboard_proto import errors
@@ -29,9 +28,14 @@ class Route:
         )
         self.hosts = [] if self.end.path else self._look_up()
         """As IP addresses."""
+        self.name = address.tls_name or address.host.partition("%")[0] or "localhost"
+        """What an authority would know the server as."""
+
+    def __str__(self) -> str:
+        return f"the Outboard server at {self.address}"
 
     def connect(self, seconds: float) -> socket.socket:
-        """A plain socket, with that timeout."""
+        """A plain socket. The hosts share the time."""
         if self.end.path:
             connection = socket.socket(socket.AF_UNIX)
             try:
@@ -41,21 +45,14 @@ class Route:
                 connection.close()
                 raise
             return connection
-        deadline = time.monotonic() + seconds
-        for host in self.hosts[:-1]:
+        *others, last = [(host, self.end.port) for host in self.hosts]
+        for place in others:
             with contextlib.suppress(OSError):
-                share = seconds / len(self.hosts)
-                connection = socket.create_connection((host, self.end.port), share)
-                connection.settimeout(seconds)
-                return connection
-        rest = max(deadline - time.monotonic(), seconds / len(self.hosts))
-        return socket.create_connection((self.hosts[-1], self.end.port), rest)
+                return socket.create_connection(place, seconds / len(self.hosts))
+        return socket.create_connection(last, seconds / len(self.hosts))
 
     def unreachable(self, cause: str) -> errors.Error:
-        return errors.Unavailable(
-            f"cannot reach the Outboard server at {self.address}: {cause}. "
-            "Is `outboard serve` running?"
-        )
+        return errors.Unavailable(f"cannot reach {self}: {cause}. Is `outboard serve` running?")
 
     def let_go_of_sockets(self) -> None:
         """Close this process's connections along the route, without telling their other ends."""
@@ -82,9 +79,7 @@ class Route:
         try:
             found = socket.getaddrinfo(self.end.host, self.end.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            raise errors.Unavailable(
-                f"cannot find the host of the Outboard server at {self.address}: {error}"
-            ) from None
+            raise errors.Unavailable(f"cannot find the host of {self}: {error}") from None
         return list(dict.fromkeys(str(place[0]) for *_, place in found))
 
 
