@@ -9,7 +9,8 @@ def use(address: str) -> None:
     """Make the server at `address` JAX's default backend, as OUTBOARD_ADDRESS does.
 
     It may be called at any time, and again to move to another server or to start anew after one
-    was lost. Arrays made earlier stay where they are. If it raises, JAX is left as it was.
+    was lost. A session with that address is kept if it is alive, or resumes within a few seconds.
+    Arrays made earlier stay where they are. If it raises, JAX is left as it was.
     """
     if not isinstance(address, str):
         raise InvalidArgument(f"outboard.use needs an address, not {type(address).__name__}")

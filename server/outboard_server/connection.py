@@ -1,68 +1,104 @@
-"""A session's conversation with its client: frames in order, and acknowledgements back."""
+"""A session's life: the thread that takes its commands, the wait for a lost client, and its end."""
 
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Protocol
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from outboard_proto import framing
-from outboard_proto.errors import Error, Internal, InvalidArgument
-from outboard_proto.v1.outboard_pb2 import Batch, Hello
+from outboard_proto import framing, processes, versions
+from outboard_proto.errors import Error, Internal, Unavailable
+from outboard_proto.v1.outboard_pb2 import Batch, Hello, Resume, Welcome
 from outboard_proto.v1.status_pb2 import SessionStatus
+from outboard_server.link import Link
 from outboard_server.replies import ReplyStream
 from outboard_server.rights import Token
 from outboard_server.session import Session
+from outboard_server.tether import Tether
 
 if TYPE_CHECKING:
     from outboard_server.host import Host
 
 _log = logging.getLogger(__name__)
 
-
-class Link(Protocol):
-    """The connection to a client, whatever carries it."""
-
-    transport: str
-
-    def send(self, frame: bytes) -> None:
-        """Called by one thread at a time. May block."""
-
-    def end(self, error: Error | None) -> None:
-        """Tell the client that its session is over, and why."""
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.005, 2
 
 
 class Connection:
-    def __init__(self, id: str, hello: Hello, token: Token, host: Host, link: Link) -> None:
-        self._link = link
-        self._replies = ReplyStream(link.send)
+    """One thread takes the commands, from first to last, whichever link brings them.
+
+    So a client can resume while that thread is in the middle of a batch.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        hello: Hello,
+        token: Token,
+        host: Host,
+        link: Link,
+        on_end: Callable[[Connection], None],
+    ) -> None:
+        self._grace = host.settings.resume_grace
+        self.secret = secrets.token_bytes(32) if hello.can_resume and self._grace > 0 else b""
+        self.has_stopped = threading.Event()
+        """Set once its thread has left the session for good."""
+        self._on_end = on_end
+        self._client = processes.if_visible(hello.process)
+        self._wait_is_over = threading.Event()
+        self.tether = Tether(link, bool(self.secret), self._note_loss, self.end)
+        self._replies = ReplyStream(self.tether.send)
         self._unreported_commands = self._unreported_bytes = 0
         self.session = Session(id, hello, token, host, self._replies, self.fault)
 
-    def receive(self, frame: bytes) -> None:
-        batch, data = framing.decode(Batch, frame)
-        replies, take = self._replies, self.session.take
-        if batch.sequence != replies.acknowledged and batch.HasField("sequence"):
-            raise InvalidArgument(
-                f"a batch has sequence {batch.sequence}, but {replies.acknowledged} commands "
-                "came before it"
+    def start(self, authenticate: Callable[[], object]) -> None:
+        """Welcome the client and begin to take its commands, unless `authenticate` objects."""
+        session = self.session
+        try:
+            authenticate()
+            welcome = Welcome(
+                protocol_version=versions.PROTOCOL,
+                session_id=session.id,
+                outboard_version=versions.OUTBOARD,
+                jaxlib_version=session.backend.jaxlib_version,
+                platform=session.backend.description,
+                credit=session.first_credit(),
             )
-        for command, piece in framing.with_data(batch.commands, data):
-            take(command, piece)
-            replies.acknowledged += 1
-            if replies.is_full:
-                replies.flush(wait=True)
-        self._unreported_commands += len(batch.commands)
-        self._unreported_bytes += len(data)
-        if (
-            self._unreported_commands >= framing.ACKNOWLEDGE_COMMANDS
-            or self._unreported_bytes >= framing.ACKNOWLEDGE_BYTES
-        ):
-            self._unreported_commands = self._unreported_bytes = 0
-            replies.report_progress()
-        self.session.catch_up()
+            if self.secret:
+                welcome.MergeFrom(
+                    Welcome(
+                        secret=self.secret,
+                        grace_seconds=self._grace,
+                        process=processes.this_process(),
+                    )
+                )
+            self.tether.begin(welcome)
+            threading.Thread(target=self._serve, name="outboard-session", daemon=True).start()
+        except Exception as error:
+            self._end_for(error)
+            self.has_stopped.set()
 
-    def end(self, reason: Error) -> None:
-        self._link.end(reason)
+    def resume(self, link: Link, request: Resume) -> None:
+        """Blocks while the client does not read what it has missed."""
+        try:
+            if self.tether.resume(link, request):
+                return
+        except Error as error:
+            self.end(error)
+        if self.tether.is_over:
+            link.end(self.tether.verdict)
+        else:
+            link.drop()
+
+    def end(self, reason: Error | None) -> None:
+        """With no reason, the client wished it or is no more. Never blocks."""
+        if self.tether.end(reason):
+            self._wait_is_over.set()
+            self.session.interrupt()
+            self._on_end(self)
 
     def fault(self, fault: Exception) -> None:
         """End the session because of a bug in the server."""
@@ -71,5 +107,63 @@ class Connection:
 
     def status(self) -> SessionStatus:
         status = self.session.status()
-        status.transport = self._link.transport
+        status.transport = self.tether.latest.transport
         return status
+
+    def _serve(self) -> None:
+        try:
+            self.session.backend.isolate_thread()
+            while arrival := self.tether.receive():
+                self._take(*arrival)
+                del arrival  # or an idle session would keep its last frame
+        except Exception as error:
+            self._end_for(error)
+        self.has_stopped.set()
+
+    def _end_for(self, error: Exception) -> None:
+        if isinstance(error, Error):
+            self.end(error)
+        else:
+            self.fault(error)
+
+    def _take(self, batch: Batch, data: memoryview, size: int) -> None:
+        replies, take = self._replies, self.session.take
+        for command, piece in framing.with_data(batch.commands, data):
+            take(command, piece)
+            replies.acknowledged += 1
+            if replies.is_full:
+                replies.flush(wait=True)
+        self._unreported_commands += len(batch.commands)
+        self._unreported_bytes += size
+        if (
+            self._unreported_commands >= framing.ACKNOWLEDGE_COMMANDS
+            or self._unreported_bytes >= framing.ACKNOWLEDGE_BYTES
+        ):
+            self._unreported_commands = self._unreported_bytes = 0
+            replies.report_progress()
+        self.session.catch_up()
+
+    def _note_loss(self, is_lost: bool) -> None:
+        self.session.is_lost = is_lost
+        self._wait_is_over.set()
+        if is_lost:
+            self._wait_is_over = over = threading.Event()
+            threading.Thread(
+                None, self._await_client, "outboard-grace", [over], daemon=True
+            ).start()
+        else:
+            _log.info("session %s resumed", self.session.id)
+
+    def _await_client(self, over: threading.Event) -> None:
+        _log.info("session %s lost its connection", self.session.id)
+        deadline, pause = time.monotonic() + self._grace, _FIRST_LOOK_SECONDS
+        # A killed process closes its sockets a moment before it is seen to have ended.
+        while not processes.has_ended(self._client):
+            if (left := deadline - time.monotonic()) <= 0:
+                grace = f"{self._grace:g} seconds, the server's --resume-grace"
+                self.end(Unavailable(f"this client was away for more than {grace}"))
+                return
+            if over.wait(min(left, pause if self._client else threading.TIMEOUT_MAX)):
+                return
+            pause = min(2 * pause, _LAST_LOOK_SECONDS)
+        self.end(None)

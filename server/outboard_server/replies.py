@@ -11,10 +11,15 @@ from outboard_proto.framing import Array, Data
 from outboard_proto.v1.outboard_pb2 import Empty, Replies, Reply
 
 _MAX_QUEUED = 1024
+MAX_QUEUED_BYTES = 1 << 30
+_TOO_MUCH_QUEUED = (
+    f"more than {MAX_QUEUED_BYTES} bytes of replies are waiting for this client; "
+    "fetch fewer arrays at a time"
+)
 
 
 class ReplyStream:
-    """`send` blocks while the client does not read, which holds up that session alone."""
+    """`send` blocks while the client is too far behind, which holds up that session alone."""
 
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self.acknowledged = 0
@@ -24,11 +29,16 @@ class ReplyStream:
         self._queue: deque[tuple[Reply, Data]] = deque()
         self._queued_bytes = 0
         self._must_report = False
+        self._counting = threading.Lock()
         self._sending = threading.Lock()
         self._closed = False
 
     def post(self, reply: Reply, arrays: Sequence[Array] = ()) -> None:
         """Queue a reply, with a copy of the arrays, for the next `flush`. Never blocks."""
+        if arrays and self._queued_bytes >= MAX_QUEUED_BYTES:
+            # Requests that were taken long ago can all come due at once, however slow the client.
+            self.post_outcome(reply.id, errors.ResourceExhausted(_TOO_MUCH_QUEUED))
+            return
         for part, data in framing.split(reply, arrays) if arrays else ((reply, b""),):
             self._add(part, bytes(data))
 
@@ -43,8 +53,13 @@ class ReplyStream:
                 self.flush(wait=True)
 
     def _add(self, reply: Reply, data: Data) -> None:
+        if size := len(data):
+            with self._counting:
+                self._queued_bytes += size
         self._queue.append((reply, data))
-        self._queued_bytes += len(data)
+        self._note_fullness()
+
+    def _note_fullness(self) -> None:
         self.is_full = self._queued_bytes >= framing.CHUNK_BYTES or len(self._queue) >= _MAX_QUEUED
 
     @property
@@ -77,7 +92,7 @@ class ReplyStream:
 
     def _send_frame(self) -> None:
         self._must_report = self.is_full = False
-        self._queued_bytes = size = 0
+        size = 0
         frame, data = Replies(acknowledged=self.acknowledged), []
         while self._queue and size < framing.CHUNK_BYTES:
             reply, piece = self._queue.popleft()
@@ -85,5 +100,9 @@ class ReplyStream:
             size += len(piece) + (reply.ByteSize() if self._queue else 0)
             if piece:
                 data.append(piece)
+                with self._counting:
+                    self._queued_bytes -= len(piece)
+        if self._queue:
+            self._note_fullness()
         if not self._closed:
             self._send(framing.encode(frame, data))

@@ -112,7 +112,9 @@ def test_an_unsupported_jaxlib(server):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
-def test_a_server_that_dies_or_freezes_and_a_fresh_start(own_server, server, how):
+def test_a_server_that_dies_or_freezes_and_a_fresh_start(tmp_path, server, how):
+    # Only a frozen server might come back, so only that one is waited for.
+    grace = "1s" if how == signal.SIGSTOP else "1h"
     code = f"""
         import jax, jax.numpy as jnp, numpy as np, outboard
         x = jnp.ones(3).block_until_ready()
@@ -125,7 +127,7 @@ def test_a_server_that_dies_or_freezes_and_a_fresh_start(own_server, server, how
         outboard.use({server.address!r})
         print(jnp.ones(3).sum())
     """
-    with own_server.start(code) as client:
+    with Server(tmp_path, "--resume-grace", grace) as own_server, own_server.start(code) as client:
         assert client.stdout.readline() == "ready\n"
         if how == signal.SIGSTOP:
             device_process(own_server).suspend()

@@ -52,11 +52,13 @@ _address: str | None = None
 def use(address: str | None) -> None:
     """Switch now. With None, JAX is local again."""
     global server, _address
-    if server is not None and server.address == address and server.client.stream.failure is None:
+    old = server
+    if old is not None and old.address == address and old.client.stream.is_connected():
         return
     server, _address = None if address is None else Server(address), address
-    with contextlib.suppress(jax.errors.JaxRuntimeError):  # the old session may be lost
-        jax.effects_barrier()
+    if old is None or old.client.stream.is_connected(patience=0):  # or this might wait out a grace
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.effects_barrier()
     dispatch.runtime_tokens.clear()
     clear_backends()
     jax.config.update("jax_default_device", None)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from outboard_proto import framing
+from outboard_proto.errors import ResourceExhausted
+from outboard_proto.replay import Receipts
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Empty
 
 MAX_COMMANDS = 256
 MAX_RELEASES = 1 << 16
+MAX_COMMAND_BYTES = framing.MAX_FRAME_BYTES - (2 << 20)  # which leaves room for data and releases
 
 
 class OpenBatch:
@@ -38,8 +43,27 @@ class OpenBatch:
         self.end += 1
         self.is_full = self.end >= self._limit or self._size >= framing.CHUNK_BYTES
 
-    def encode(self) -> bytes:
+    def encode(self, receipts: Receipts) -> bytes:
         """Empty if there is nothing to send."""
         if self._released:
             self.add(Command(nothing=Empty()))
-        return framing.encode(self._batch, self._pieces) if self._commands else b""
+        if not self._commands:
+            return b""
+        self._batch.received = receipts.report()
+        return framing.encode(self._batch, self._pieces)
+
+    def one_by_one(self) -> Iterator[tuple[int, bytes]]:
+        """For a batch that is too large: each command's own frame, and the count after it."""
+        pairs = framing.with_data(self._commands, memoryview(b"".join(self._pieces)))
+        for end, (command, data) in enumerate(pairs, self._batch.sequence + 1):
+            frame = framing.encode(Batch(commands=[command]), [data])
+            if len(frame) > framing.MAX_FRAME_BYTES:
+                raise too_large(command.ByteSize())
+            yield end, frame
+
+
+def too_large(size: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"a command has {size} bytes apart from its arrays, past the limit of {MAX_COMMAND_BYTES}; "
+        "pass large values as tensors"
+    )

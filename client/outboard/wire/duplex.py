@@ -13,16 +13,15 @@ from typing import Any
 import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
+from outboard.wire.link import LinkEnded
+from outboard_proto.replay import VERDICT_KEY
+
 _NO_FLAGS = 0
 _OPENED, _WRITTEN, _READ, _ENDED = "opened", "written", "read", "ended"
 
 
-class CallEnded(Exception):
-    """A call's gRPC status, which for a session is never good news."""
-
-    def __init__(self, code: int, details: str) -> None:
-        super().__init__(code, details)
-        self.code, self.details = code, details
+CallEnded = LinkEnded
+"""A call's gRPC status, which for a session is never good news."""
 
 
 class Duplex:
@@ -41,6 +40,8 @@ class Duplex:
         )
         self._written: SimpleQueue[None] = SimpleQueue()
         self._has_ended = self._is_writing = False
+        # Events, each counted by one thread: those that reading awaits, and those of writes.
+        self._due, self._writes = len(opening), 0
 
     def write(self, frame: bytes) -> None:
         """Blocks while gRPC is busy with the frame before. Once the stream has ended, drop it."""
@@ -48,6 +49,7 @@ class Duplex:
             self._written.get()
         operation = cygrpc.SendMessageOperation(frame, _NO_FLAGS)
         self._is_writing = not self._has_ended and self._call.operate((operation,), _WRITTEN)
+        self._writes += self._is_writing
 
     def read(self) -> Generator[bytes]:
         """Yield frames, then raise the status. Writes complete only while this runs."""
@@ -55,6 +57,7 @@ class Duplex:
         try:
             while is_reading or status is None:
                 event = self._call.next_event()
+                self._due -= 1
                 if event.tag is _READ:
                     frame = event.batch_operations[0].message()
                     if frame is not None:
@@ -67,10 +70,19 @@ class Duplex:
         finally:
             self._has_ended = True
             self._written.put(None)
-        raise CallEnded(status.code(), status.details() or "")
+        is_verdict = any(key == VERDICT_KEY for key, _ in status.trailing_metadata() or ())
+        raise CallEnded(status.code(), status.details() or "", is_verdict)
 
     def cancel(self) -> None:
         self._call.cancel(cygrpc.StatusCode.cancelled, "the session was closed")
 
+    def close(self) -> None:
+        """Once nobody reads or writes. gRPC frees a call only after its last event is taken."""
+        self.cancel()
+        for _ in range(self._due + self._writes):
+            self._call.next_event()
+
     def _ask_for_frame(self) -> bool:
-        return bool(self._call.operate((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), _READ))
+        is_asked = bool(self._call.operate((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), _READ))
+        self._due += is_asked
+        return is_asked

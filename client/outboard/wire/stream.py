@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
+import atexit
 import functools
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Sequence
-from queue import Empty as NothingQueued
+from collections.abc import Callable, Collection, Sequence
 from queue import SimpleQueue
 
 from outboard.wire import endpoint
-from outboard.wire.batches import MAX_RELEASES, OpenBatch
-from outboard.wire.channel import CONNECT_SECONDS, Channel
+from outboard.wire.batches import MAX_COMMAND_BYTES, MAX_RELEASES, OpenBatch, too_large
+from outboard.wire.channel import CONNECT_SECONDS
+from outboard.wire.grpc_link import GrpcLink
 from outboard.wire.outbox import Item, Outbox, PythonOutbox
 from outboard.wire.receivers import Answer, Receiver
+from outboard.wire.tether import GOODBYE_SECONDS, Tether
 from outboard.wire.window import STREAMING_BYTES, WINDOW_BYTES, Window
-from outboard_proto import errors, framing, versions
+from outboard_proto import errors, framing, processes, versions
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply, Welcome
@@ -31,7 +33,8 @@ class CommandStream:
     """Any thread may send. One thread writes what is queued, in batches, and another reads.
 
     A caller's only step with an effect is adding to the outbox, so an interrupt can come at any
-    moment. Once `failure` is set, every waiting and later request fails with it.
+    moment. A broken connection is only a pause. Once `failure` is set, every waiting and later
+    request fails with it.
     """
 
     def __init__(
@@ -44,36 +47,38 @@ class CommandStream:
         self._receivers: dict[int, Receiver] = {}
         self._transfers = framing.Reassembly()
         self._sent = 0
-        self._channel = Channel(endpoint.resolve(address))
-        self.address = self._channel.address
+        self._is_disowned = False
+        self.address = endpoint.resolve(address)
         hello = Hello(
             protocol_version=versions.PROTOCOL,
             name=endpoint.session_name(),
             outboard_version=versions.OUTBOARD,
             jaxlib_version=jaxlib_version,
+            can_resume=True,
+            process=processes.this_process(),
         )
         self._greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
-        self._call = self._channel.open_session()
+        self._tether = Tether(
+            str(self.address),
+            functools.partial(GrpcLink, self.address),
+            self._take_replies,
+            functools.partial(self.outbox.put, (None, b"", None, 0)),
+        )
         self._writer = threading.Thread(
             None, self._write, "outboard-commands", [hello], daemon=True
         )
-        self._reader = threading.Thread(None, self._read, "outboard-replies", daemon=True)
         self._writer.start()
-        self._reader.start()
-        self.welcome = self._await_welcome()
         _open_streams.add(self)
+        self.welcome = self._await_welcome()
 
     def _await_welcome(self) -> Welcome:
         try:
-            outcome = self._greeting.get(timeout=CONNECT_SECONDS)
-        except NothingQueued:
-            outcome = self._channel.silence()
+            outcome = self._greeting.get()
+            if isinstance(outcome, Error):
+                raise outcome
         except BaseException:
             self.close()
             raise
-        if isinstance(outcome, Error):
-            self.close()
-            raise outcome
         return outcome
 
     def new_ids(self, count: int = 1) -> int:
@@ -96,8 +101,10 @@ class CommandStream:
         """
         self.check()
         awaited = receiver is not None or command.id >= framing.FIRST_SERVER_ID
+        if (size := command.ByteSize()) > MAX_COMMAND_BYTES:
+            raise too_large(size)
         if not arrays:
-            self.outbox.put((command, b"", receiver, self.window.ticket(1, 0, wait)), awaited)
+            self.outbox.put((command, b"", receiver, self.window.ticket(1, size, wait)), awaited)
         else:
             for part, data in framing.split(command, arrays):
                 limit = STREAMING_BYTES if command.more_size > WINDOW_BYTES else WINDOW_BYTES
@@ -125,14 +132,13 @@ class CommandStream:
         if self.failure is not None:
             raise type(self.failure)(*self.failure.args)
 
+    def is_connected(self, patience: float = CONNECT_SECONDS) -> bool:
+        """During a pause, it waits that many seconds to see how the pause ends."""
+        return self.failure is None and self._tether.is_settled.wait(patience) and not self.failure
+
     def close(self) -> None:
         """End the session. The server frees all that it holds."""
-        if self.failure is None:
-            self.failure = errors.FailedPrecondition(f"the session with {self.address} is closed")
-            self._call.cancel()
-        # With a limit, since a finalizer may call this on a thread that the reader waits for.
-        if threading.current_thread() is not self._reader:
-            self._reader.join(timeout=1)
+        _close([self])
 
     def disown(self) -> None:
         """In a forked child, which has the stream's socket but none of its threads."""
@@ -140,19 +146,24 @@ class CommandStream:
             "a forked process cannot use its parent's Outboard session; use the device only in "
             "the parent, or start workers with multiprocessing's 'spawn' method"
         )
+        self._is_disowned = True
         self.outbox.close(self.failure)
-        self._channel.let_go_of_sockets()
+        self._tether.disown()
 
     def _write(self, hello: Hello) -> None:
-        take = self.outbox.take
+        take, tether = self.outbox.take, self._tether
         try:
-            self._call.write(framing.encode(Batch(hello=hello)))
-            while self.failure is None:
+            self._greeting.put(tether.open(hello))
+            while True:
+                if tether.needs_tending:
+                    tether.tend()
                 batch = OpenBatch(self._sent)  # made while there is nothing else to do
                 self._write_items(take(RELEASE_LINGER_SECONDS) or take(None), batch)
+        except Error as error:
+            failure = error.with_traceback(None)
         except Exception as error:
-            self.failure = self.failure or self._channel.explain(error, connected=True)
-            self._call.cancel()
+            failure = errors.Internal(f"the session with {self.address} failed: {error!r}")
+        self._end(self.failure or failure)
 
     def _write_items(self, items: list[Item], batch: OpenBatch) -> None:
         self._expect_replies(items)
@@ -173,7 +184,7 @@ class CommandStream:
                     self._write_batch(batch)
                     self._sent += 1
                     self.window.sent(self._sent, ticket)
-                    self._call.write(data)
+                    self._tether.write(self._sent, data)
                     batch = OpenBatch(self._sent)
                     continue
                 batch.ticket = ticket or batch.ticket
@@ -183,12 +194,15 @@ class CommandStream:
         self._write_batch(batch)
 
     def _write_batch(self, batch: OpenBatch) -> None:
-        frame = batch.encode()
+        frame = batch.encode(self._tether.receipts)
         self._sent = batch.end
         if batch.ticket:
             self.window.sent(self._sent, batch.ticket)
-        if frame:
-            self._call.write(frame)
+        if len(frame) > framing.MAX_FRAME_BYTES:
+            for end, part in batch.one_by_one():
+                self._tether.write(end, part)
+        elif frame:
+            self._tether.write(self._sent, frame)
 
     def _expect_replies(self, items: list[Item]) -> None:
         for item in items:
@@ -196,33 +210,22 @@ class CommandStream:
                 id = item[0].execute.completion if item[2].holds_window else item[0].id
                 self._receivers[id] = item[2]
 
-    def _read(self) -> None:
-        connected = False
-        try:
-            with contextlib.closing(self._call.read()) as frames:
-                for frame in frames:
-                    replies, data = framing.decode(Replies, frame)
-                    if not connected:
-                        connected = True
-                        self._greeting.put(replies.welcome)
-                    for reply, piece in framing.with_data(replies.replies, data):
-                        self._deliver(reply, piece)
-                    self.window.acknowledge(replies.acknowledged)
-        except Exception as error:
-            self._end(self.failure or self._channel.explain(error, connected))
+    def _take_replies(self, replies: Replies, data: memoryview) -> None:
+        for reply, piece in framing.with_data(replies.replies, data):
+            self._deliver(reply, piece)
+        self.window.acknowledge(replies.acknowledged)
 
     def _end(self, failure: Error) -> None:
         self.failure = failure
         self._greeting.put(failure)
-        self._call.cancel()
         self.outbox.close(failure)
         self.window.close()
-        self._writer.join()
+        self._tether.stop_reading()
         self._transfers.clear()
         self._expect_replies(self.outbox.take(0))
         while self._receivers:
             self._receivers.popitem()[1].fail(failure)
-        self._channel.close()
+        self._tether.leave()
 
     def _deliver(self, reply: Reply, data: memoryview) -> None:
         id, kind = reply.id, reply.WhichOneof("kind")
@@ -254,9 +257,39 @@ class CommandStream:
         return receiver
 
 
+def _close(streams: Collection[CommandStream]) -> None:
+    """Side by side, and within a limit: a server may be gone, or a finalizer may be calling."""
+    for stream in streams:
+        if stream.failure is None:
+            stream.failure = errors.FailedPrecondition(
+                f"the session with {stream.address} is closed"
+            )
+            stream._tether.close()
+    caller = threading.current_thread()
+    streams = [
+        stream
+        for stream in streams
+        if not stream._is_disowned and caller not in (stream._writer, stream._tether.reader)
+    ]
+    # First for the goodbye on the present link, and then for one on a new link.
+    for _ in range(2):
+        deadline = time.monotonic() + GOODBYE_SECONDS
+        for stream in streams:
+            stream._writer.join(max(deadline - time.monotonic(), 0))
+            stream._tether.cut_short()
+
+
+class _AfterExitHandlers:
+    """`atexit` drops its arguments once every handler has run, and any of those may use arrays."""
+
+    def __del__(self) -> None:
+        _close(list(_open_streams))
+
+
 def _disown_streams() -> None:
     for stream in _open_streams:
         stream.disown()
 
 
+atexit.register(lambda _: None, _AfterExitHandlers())
 os.register_at_fork(after_in_child=_disown_streams)

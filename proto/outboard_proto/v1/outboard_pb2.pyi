@@ -15,16 +15,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Batch(_message.Message):
-    __slots__ = ("data", "sequence", "commands", "hello")
+    __slots__ = ("data", "sequence", "commands", "hello", "received")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     sequence: int
     commands: _containers.RepeatedCompositeFieldContainer[Command]
     hello: Hello
-    def __init__(self, data: _Optional[bytes] = ..., sequence: _Optional[int] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+    received: int
+    def __init__(self, data: _Optional[bytes] = ..., sequence: _Optional[int] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "data_size", "more_size", "release", "chunk", "nothing", "upload", "declare", "attach", "fail", "copy", "execute", "fetch", "wait", "compile", "analyze_cost", "get_memory_stats", "get_default_layout", "reserve", "await_recall", "callback_result", "op")
@@ -121,29 +123,67 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "name", "outboard_version", "jaxlib_version")
+    __slots__ = ("protocol_version", "name", "outboard_version", "jaxlib_version", "can_resume", "process", "resume")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
     JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CAN_RESUME_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     name: str
     outboard_version: str
     jaxlib_version: str
-    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ...) -> None: ...
+    can_resume: bool
+    process: Process
+    resume: Resume
+    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., can_resume: _Optional[bool] = ..., process: _Optional[_Union[Process, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("session_id", "secret", "attempt", "received", "goodbye")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    secret: bytes
+    attempt: int
+    received: int
+    goodbye: bool
+    def __init__(self, session_id: _Optional[str] = ..., secret: _Optional[bytes] = ..., attempt: _Optional[int] = ..., received: _Optional[int] = ..., goodbye: _Optional[bool] = ...) -> None: ...
+
+class Process(_message.Message):
+    __slots__ = ("machine", "pid", "start_time")
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    START_TIME_FIELD_NUMBER: _ClassVar[int]
+    machine: str
+    pid: int
+    start_time: int
+    def __init__(self, machine: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform", "credit")
+    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform", "credit", "secret", "grace_seconds", "process", "received")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
     JAXLIB_VERSION_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     session_id: str
     outboard_version: str
     jaxlib_version: str
     platform: _devices_pb2.Platform
     credit: _memory_pb2.Credit
-    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ..., credit: _Optional[_Union[_memory_pb2.Credit, _Mapping]] = ...) -> None: ...
+    secret: bytes
+    grace_seconds: float
+    process: Process
+    received: int
+    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ..., credit: _Optional[_Union[_memory_pb2.Credit, _Mapping]] = ..., secret: _Optional[bytes] = ..., grace_seconds: _Optional[float] = ..., process: _Optional[_Union[Process, _Mapping]] = ..., received: _Optional[int] = ...) -> None: ...

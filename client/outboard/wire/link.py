@@ -1,0 +1,44 @@
+"""What a session needs of a connection to its server, whatever carries it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Protocol
+
+from outboard_proto.errors import Error
+
+
+class LinkEnded(Exception):
+    """With a gRPC status code. A verdict is the server's word that it has no such session now."""
+
+    def __init__(self, code: int, details: str, is_verdict: bool = False) -> None:
+        super().__init__(code, details)
+        self.code, self.details, self.is_verdict = code, details, is_verdict
+
+
+class Link(Protocol):
+    """Frames arrive whole and in order until it ends. One thread writes, and another reads.
+
+    It must end by itself when the server has gone silent.
+    """
+
+    def write(self, frame: bytes) -> None:
+        """May block, though not for the first frame. Once the link has ended, drop the frame."""
+
+    def read(self) -> Generator[bytes]:
+        """Yield frames, then raise LinkEnded."""
+
+    def overtake(self, frame: bytes) -> None:
+        """From any thread, without blocking: open another stream with this as its only frame."""
+
+    def cancel(self) -> None:
+        """From any thread: end the link."""
+
+    def close(self) -> None:
+        """For the writing thread, once `read` has ended."""
+
+    def disown(self) -> None:
+        """In a forked child: let go of the link without touching it."""
+
+    def explain(self, ending: LinkEnded | None) -> Error:
+        """Why no session could be opened. None stands for a server that said nothing."""

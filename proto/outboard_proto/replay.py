@@ -1,0 +1,110 @@
+"""What each end remembers, so that a broken link loses nothing and repeats nothing.
+
+A sender keeps each frame until the other end acknowledges it. On a new link each end says how much
+has arrived, and the other sends the rest again. Batches are counted in commands, and replies in
+frames. Nothing here does I/O or takes a lock.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from outboard_proto.errors import InvalidArgument, ResourceExhausted
+
+REPLAY_BYTES = 32 << 20
+"""A sender waits while this much is unacknowledged. It fills 1 Gbit/s at 200 ms."""
+RECEIPT_BYTES = 8 << 20
+FRAME_OVERHEAD = 256
+"""What a frame counts beyond its length, so that tiny ones are bounded too."""
+VERDICT_KEY = "outboard-verdict"
+"""The trailer that tells the server's own ending of a gRPC call from the network's."""
+
+
+class Replay:
+    """The frames that may not have arrived. One thread may add while another acknowledges."""
+
+    def __init__(self, limit: int = REPLAY_BYTES) -> None:
+        self.end = 0
+        """The count after the newest frame."""
+        self._frames: deque[tuple[int, bytes]] = deque()
+        self._start = 0
+        self._spent = 0
+        self._allowed = limit
+
+    def is_full(self) -> bool:
+        return self._spent >= self._allowed
+
+    def add(self, end: int, frame: bytes) -> None:
+        self.end = end
+        self._spent += len(frame) + FRAME_OVERHEAD
+        self._frames.append((end, frame))
+
+    def acknowledge(self, count: int) -> None:
+        """Forget the frames that end by `count`. A count that is out of date does nothing."""
+        if count > self.end:
+            raise InvalidArgument(f"{count} are acknowledged, but only {self.end} were sent")
+        frames = self._frames
+        while frames and frames[0][0] <= count:
+            self._start, frame = frames.popleft()
+            self._allowed += len(frame) + FRAME_OVERHEAD
+
+    def after(self, count: int) -> list[bytes]:
+        """What to send again to a peer that has had `count`."""
+        frames = self._frames.copy()
+        if count != self._start and all(end != count for end, _ in frames):
+            raise InvalidArgument(
+                f"cannot resume from {count}: {self._start} are acknowledged, {self.end} were "
+                "sent, and a message arrives whole or not at all"
+            )
+        return [frame for end, frame in frames if end > count]
+
+    def clear(self) -> None:
+        self.acknowledge(self.end)
+
+
+class Receipts:
+    """Counts the frames of replies that a client has had, and knows when to say so."""
+
+    def __init__(self, every: int = RECEIPT_BYTES) -> None:
+        self.count = 0
+        self._every = every
+        self._unreported = 0
+
+    def add(self, frame: bytes) -> bool:
+        """Whether a report is due, even if there is no batch for it to ride on."""
+        self.count += 1
+        self._unreported += len(frame) + FRAME_OVERHEAD
+        return self._unreported >= self._every
+
+    def is_due(self) -> bool:
+        return self._unreported >= self._every
+
+    def report(self) -> int:
+        self._unreported = 0
+        return self.count
+
+
+class Backlog:
+    """Batches that a server has read ahead of their turn, to get at the receipts behind them.
+
+    They are all unacknowledged, so a client that keeps to its `Replay` never overfills this.
+    """
+
+    def __init__(self, limit: int = REPLAY_BYTES) -> None:
+        self.frames: deque[bytes] = deque()
+        self._limit = limit
+        self._size = 0
+
+    def add(self, frame: bytes) -> None:
+        if self._size >= self._limit:
+            raise ResourceExhausted(
+                f"the client has more than {self._limit} bytes of commands queued, and does not "
+                "acknowledge its replies"
+            )
+        self._size += len(frame) + FRAME_OVERHEAD
+        self.frames.append(frame)
+
+    def pop(self) -> bytes:
+        frame = self.frames.popleft()
+        self._size -= len(frame) + FRAME_OVERHEAD
+        return frame

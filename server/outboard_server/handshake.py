@@ -1,0 +1,71 @@
+"""Hears a new link's hello, within limits, and hands the link to its session."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from outboard_proto import framing
+from outboard_proto.errors import DeadlineExceeded, Error, InvalidArgument, ResourceExhausted
+from outboard_proto.v1.outboard_pb2 import Batch, Hello
+from outboard_server.link import Link
+from outboard_server.rights import Token
+from outboard_server.roster import Roster
+
+HELLO_SECONDS = 10
+MAX_HELLO_BYTES = 1 << 20
+MAX_HANDSHAKES_PER_TOKEN = 128
+
+
+class Handshakes:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._lock = threading.Lock()
+        self._under_way: Counter[str] = Counter()
+
+    def answer(self, link: Link, authenticate: Callable[[], Token]) -> None:
+        """Returns once the link has a session or has been ended. See `Roster.open`."""
+        hello = None
+        try:
+            token = authenticate()
+            with self._counted(token):
+                hello = _await_hello(link)
+            if hello.HasField("resume"):
+                self._roster.resume(hello.resume, link, token)
+            else:
+                self._roster.open(hello, link, authenticate)
+        except Error as error:
+            # An earlier refusal says nothing of a session: one that is resuming must try again.
+            link.end(error, is_verdict=hello is not None)
+
+    @contextlib.contextmanager
+    def _counted(self, token: Token) -> Iterator[None]:
+        with self._lock:
+            if self._under_way[token.name] >= MAX_HANDSHAKES_PER_TOKEN:
+                raise ResourceExhausted(
+                    f"the token {token.name!r} already has its limit of "
+                    f"{MAX_HANDSHAKES_PER_TOKEN} streams that have sent no hello"
+                )
+            self._under_way[token.name] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._under_way -= Counter([token.name])
+
+
+def _await_hello(link: Link) -> Hello:
+    try:
+        frame = link.receive(HELLO_SECONDS) or b""
+    except TimeoutError:
+        raise DeadlineExceeded(f"no hello came within {HELLO_SECONDS} seconds") from None
+    if len(frame) > MAX_HELLO_BYTES:
+        raise ResourceExhausted(
+            f"the first batch has {len(frame)} bytes, past the limit of {MAX_HELLO_BYTES}"
+        )
+    first, _ = framing.decode(Batch, frame)
+    if not first.HasField("hello") or first.commands:
+        raise InvalidArgument("a session starts with a batch that holds only `hello`")
+    return first.hello
