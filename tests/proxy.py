@@ -137,7 +137,7 @@ class Proxy:
             self.accept()
 
     @contextlib.contextmanager
-    def chaos(self, seed, most_bytes=1 << 20):
+    def chaos(self, seed, most_bytes=8 << 20):
         """For the length of the block, cut at random places, and stall, refuse and delay between.
 
         Cuts come after a number of bytes, so a slow machine sees as many as a fast one.
@@ -294,5 +294,8 @@ class _Connection:
 
 
 def _reset(end):
+    # gRPC overlooks a bare reset that arrives together with data, until its next ping.
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_WR)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     end.close()

@@ -11,14 +11,11 @@ EXIT_SECONDS = 5.0
 
 
 class Backoff:
-    """No pause at first, then ever longer ones, with jitter so that clients do not come as one."""
+    """Ever longer pauses, with jitter so that a server's clients do not come back as one."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_once: bool) -> None:
         self._random = random.Random()  # the program's own sequence must not depend on cuts
-        self._pause = 0.0
-
-    def reset(self) -> None:
-        self._pause = 0.0
+        self._pause = 0.0 if at_once else FIRST_PAUSE_SECONDS
 
     def next_pause(self) -> float:
         pause = self._pause

@@ -25,7 +25,6 @@ from outboard_proto.v1.outboard_pb2 import Batch, Hello, Process, Replies, Resum
 _log = logging.getLogger("outboard")
 
 GOODBYE_SECONDS = 1
-_STEADY_SECONDS = 1
 
 
 class Closed(Exception):
@@ -50,12 +49,11 @@ class Tether:
         self._where = f"the Outboard server at {server}"
         self._dial, self._deliver, self._ring = dial, deliver, ring
         self._replay = Replay()
-        self._backoff = Backoff()
         self._attempts = itertools.count(1)
         self._welcome = Welcome()
         self._server: Process | None = None
         self._link: Link | None = None
-        self._linked = 0.0, 0  # when, and after how many replies
+        self._replies_before_link = 0
         self._is_being_read = self._is_closing = self._awaits_room = False
         self._owes_goodbye = self._has_said_goodbye = False
         self._link_at_close: Link | None = None
@@ -167,9 +165,6 @@ class Tether:
             self._address,
             grace,
         )
-        since, replies = self._linked
-        if self.receipts.count > replies or time.monotonic() > since + _STEADY_SECONDS:
-            self._backoff.reset()
         welcome = self._reconnect(grace)
         assert self._link is not None
         self.is_settled.set()
@@ -178,11 +173,13 @@ class Tether:
 
     def _reconnect(self, grace: float) -> Welcome:
         deadline = time.monotonic() + grace
+        # A link that brought nothing may break again at once, and must not make this spin.
+        backoff = Backoff(at_once=self.receipts.count > self._replies_before_link)
         limit = f"within {grace:g} seconds, its --resume-grace"
         while True:
             self._news.clear()
             if not self._is_closing:
-                self._news.wait(min(self._backoff.next_pause(), deadline - time.monotonic()))
+                self._news.wait(min(backoff.next_pause(), deadline - time.monotonic()))
             if self._is_closing:
                 raise Closed
             if _program_has_ended() and deadline > (sooner := time.monotonic() + EXIT_SECONDS):
@@ -237,7 +234,7 @@ class Tether:
         return framing.encode(Batch(hello=Hello(resume=resume)))
 
     def _greet(self, link: Link, hello: bytes, seconds: float) -> Welcome | LinkEnded | None:
-        self._linked = time.monotonic(), self.receipts.count
+        self._replies_before_link = self.receipts.count
         link.write(hello)
         self._is_being_read = True
         self._links.put(link)
