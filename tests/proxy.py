@@ -217,9 +217,9 @@ class Proxy:
                 self.connections += 1
                 await self._relay(connection, server)
             if connection.is_cut:
-                _reset(client)
+                await _reset(client)
                 await connection.is_over.wait()
-                _reset(server)
+                await _reset(server)
         self._open.remove(connection)
 
     async def _relay(self, connection, server):
@@ -293,9 +293,10 @@ class _Connection:
             self.is_over.set()
 
 
-def _reset(end):
+async def _reset(end):
     # gRPC overlooks a bare reset that arrives together with data, until its next ping.
     with contextlib.suppress(OSError):
         end.shutdown(socket.SHUT_WR)
+    await asyncio.sleep(0.02)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     end.close()
