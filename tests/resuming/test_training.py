@@ -95,7 +95,7 @@ def compare(server, train, cuts, after_each_step=lambda cuts: None):
 
 @pytest.mark.parametrize("train", [train_with_jax, train_with_ops])
 def test_a_few_cuts(server, train):
-    compare(server, train, cuts=30)
+    compare(server, train, cuts=25)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ from outboard_proto.v1.outboard_pb2 import Batch, Hello, Process, Replies, Resum
 _log = logging.getLogger("outboard")
 
 GOODBYE_SECONDS = 1
+_FAILURES_BEFORE_DIAGNOSIS = 6  # which costs connections of its own
 
 
 class Closed(Exception):
@@ -155,7 +156,7 @@ class Tether:
         cause = _cause(ending)
         # Something on the way finds a message too large, and would do so again.
         if ending.code == errors.ResourceExhausted.code and not ending.is_verdict:
-            raise errors.ResourceExhausted(*self._lost(cause).args)
+            raise self._lost(cause, errors.ResourceExhausted)
         self._check(ending)
         if not self._welcome.secret:
             raise self._lost(cause)
@@ -176,6 +177,7 @@ class Tether:
         # A link that brought nothing may break again at once, and must not make this spin.
         backoff = Backoff(at_once=self.receipts.count > self._replies_before_link)
         limit = f"within {grace:g} seconds, its --resume-grace"
+        failures = 0
         while True:
             self._news.clear()
             if not self._is_closing:
@@ -188,6 +190,8 @@ class Tether:
             if isinstance(outcome, Welcome):
                 return outcome
             self._check(outcome)
+            if (failures := failures + 1) >= _FAILURES_BEFORE_DIAGNOSIS:
+                self._diagnose(outcome)
             if time.monotonic() >= deadline:
                 self._owes_goodbye = False
                 raise self._lost(f"it could not be reached again {limit} ({_cause(outcome)})")
@@ -206,10 +210,16 @@ class Tether:
         if processes.has_ended(self._server):
             raise self._lost("the server's process has ended")
 
-    def _lost(self, cause: str) -> Error:
-        return errors.Unavailable(
-            f"lost {self._where}, and this session's arrays are gone: {cause}"
-        )
+    def _diagnose(self, ending: LinkEnded | None) -> None:
+        """Raise if trying again cannot help, as when a new server has another certificate."""
+        if self._link is not None and ending and ending.code == errors.Unavailable.code:
+            error = self._link.explain(ending)
+            if not isinstance(error, errors.Unavailable):
+                self._owes_goodbye = False
+                raise self._lost(str(error), type(error))
+
+    def _lost(self, cause: str, kind: type[Error] = errors.Unavailable) -> Error:
+        return kind(f"lost {self._where}, and this session's arrays are gone: {cause}")
 
     def _try(self, seconds: float, goodbye: bool = False) -> Welcome | LinkEnded | None:
         self._close_link()
@@ -220,7 +230,7 @@ class Tether:
         except Error as error:
             if goodbye:
                 return None
-            raise type(error)(*self._lost(str(error)).args) from None
+            raise self._lost(str(error), type(error)) from None
         return self._greet(link, self._resume_frame(goodbye), seconds)
 
     def _resume_frame(self, goodbye: bool) -> bytes:
