@@ -162,5 +162,4 @@ class Helper:
         ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         cause = f"({ending})" + (f": {words[1][:1000]}" if words else "")
         _log.warning("a program crashed its compile helper %r", cause)
-        self._said = b""
-        return errors.Internal(f"XLA crashed on this program, and nothing else was harmed {cause}")
+        return errors.Internal(f"XLA crashed while it compiled the program {cause}")

@@ -12,7 +12,7 @@ _STATUS = re.compile(r"([A-Z_]+): (.*)", re.DOTALL)
 _NO_HANDLER = re.compile("No FFI handler registered|No registered implementation for")
 # Put before a custom call's target that is not allowed, so that no handler answers to it.
 UNLISTED = "outboard_unlisted_"
-_UNLISTED_TARGET = re.compile(rf"{UNLISTED}([\w.$-]*\w)")
+_UNLISTED_TARGET = re.compile(rf"{UNLISTED}(\S*\w)")
 _FFI_ADVICE = (
     "\nThe program runs on the Outboard server, so its handlers must be loaded there: "
     "start it with `outboard serve --ffi TARGET=LIBRARY:SYMBOL` or `--ffi PYTHON_MODULE`."

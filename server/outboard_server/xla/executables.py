@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +22,9 @@ from outboard_server.xla import callback_sites
 from outboard_server.xla.backend import Backend, aval
 from outboard_server.xla.descriptions import TOKEN, without_sources
 from outboard_server.xla.errors import translate
-from outboard_server.xla.instances import HostCallback, Instance
+from outboard_server.xla.instances import HostCallback, Instance, deferring_failure
+
+_COLLECTIVE = re.compile(rb"all-(gather|reduce|to-all)|reduce-scatter|collective-(perm|broad)")
 
 
 class Executable:
@@ -46,6 +50,9 @@ class Executable:
         self._backend = backend
         self._devices = tuple(map(backend.device, description.device_ids))
         self.is_sharded = len(self._devices) > 1
+        self._devices_wait_for_callbacks = bool(
+            self.callbacks and self.is_sharded and _COLLECTIVE.search(optimized_program)
+        )
 
         parameters = list(map(TensorSpec.from_wire, description.parameters))
         outputs = [(TensorSpec.from_wire(out.spec), out.memory_kind) for out in description.outputs]
@@ -129,8 +136,9 @@ class Executable:
             assert self._load_again is not None
             instance = self._load_again()
         is_idle = not self.is_sharded  # after a failure, other devices may still be running
+        guard = deferring_failure if self._devices_wait_for_callbacks else contextlib.nullcontext
         try:
-            with instance.calling(callback):
+            with guard(callback) as guarded, instance.calling(guarded):
                 outputs, wait = self._run_tracked(instance.loaded, buffers)
                 wait()
             is_idle = True

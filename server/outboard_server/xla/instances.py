@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jaxlib import xla_client
 
+from outboard_proto.errors import Internal
 from outboard_server.xla.callback_sites import CallbackSite
 
 HostCallback = Callable[[int, CallbackSite, Sequence[Any]], tuple[Any, ...]]
 """Takes a callback's index, its site and its arguments, with None for a token."""
+
+MAX_CALLS_AFTER_FAILURE = 100_000  # in case zeros keep a loop going
 
 
 class Instance:
@@ -37,6 +42,31 @@ class Instance:
             yield
         finally:
             self._callers.clear()
+
+
+@contextlib.contextmanager
+def deferring_failure(callback: HostCallback) -> Iterator[HostCallback]:
+    """Once `callback` has raised, answer with zeros. Raise when the block ends.
+
+    A device whose callback raises leaves the program. The others would wait for it in their next
+    collective, until XLA aborts the process.
+    """
+    failures: list[Exception] = []
+    later_calls = itertools.count()
+
+    def call(index: int, site: CallbackSite, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        if not failures:
+            try:
+                return callback(index, site, arguments)
+            except Exception as error:
+                failures.append(error)
+        elif next(later_calls) >= MAX_CALLS_AFTER_FAILURE:
+            raise RuntimeError(str(failures[0]))
+        return tuple(np.zeros(spec.known_shape, spec.dtype) for spec in site.results)
+
+    yield call
+    if failures:
+        raise Internal(f"error calling callback: {failures[0]}")
 
 
 def _forward(

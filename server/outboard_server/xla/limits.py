@@ -8,15 +8,14 @@ from collections import defaultdict
 from typing import Any
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
 
-from outboard_proto.errors import InvalidArgument, ResourceExhausted
+from outboard_proto.errors import InvalidArgument, ResourceExhausted, Unimplemented
 
 MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
 MAX_ELEMENTS = 1 << 56
 MAX_TOTAL_ELEMENTS = 1 << 58  # at 16 bytes each, their sum still fits XLA's integers
 MAX_RANK = 128
-MAX_NESTING = 256
+MAX_NESTING = 160  # XLA has overflowed its stack at 250
 MAX_TUPLE_NESTING = 32
 
 
@@ -49,12 +48,12 @@ def _elements(type: Any, depth: int = 0) -> int:
         raise ResourceExhausted(
             f"the program has a value with {type.rank} axes, past the limit of {MAX_RANK}"
         )
-    lengths = list(type.shape)
     encoding = getattr(type, "encoding", None)
-    if encoding is not None and stablehlo.TypeExtensions.isinstance(encoding):
-        lengths += stablehlo.TypeExtensions(encoding).bounds
+    if encoding is not None and "bounds" in str(encoding):
+        # XLA takes it on trust that a length which the program computes is within its bound.
+        raise Unimplemented(f"bounded dynamic shapes are not supported, such as {type}")
     # XLA multiplies the other lengths even when one is zero. Unknown ones are negative.
-    elements: int = math.prod(length for length in lengths if length > 0)
+    elements: int = math.prod(length for length in type.shape if length > 0)
     if elements > MAX_ELEMENTS:
         raise ResourceExhausted(f"the program makes a {type}, which no device could hold")
     return elements

@@ -185,6 +185,8 @@ class _Inspection:
         elif target in allowed_targets.KERNELS:
             program.kernels.add(target)
         elif target in (allowed_targets.INSPECT_SHARDING, allowed_targets.CUSTOM_PARTITIONING):
+            if "backend_config" not in operation.attributes:
+                raise InvalidArgument(f"{target} needs a backend_config that names its rule")
             program.partitioner_calls.append(operation)
         elif _CALLBACK.fullmatch(target):
             callback_sites.add_call(program.callbacks, operation, _config(operation))
