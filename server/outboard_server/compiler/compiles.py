@@ -15,7 +15,7 @@ from outboard_proto.formats.compiling_pb2 import Built, Facts, Read
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.compiler import machine
 from outboard_server.compiler.disk import DiskCache
-from outboard_server.compiler.helper_handle import WATCH_SECONDS, IsWanted
+from outboard_server.compiler.helper_handle import WATCH_SECONDS, IsWanted, check_wanted
 from outboard_server.compiler.helper_pool import HelperPool
 from outboard_server.compiler.jobs import Job, Product, require_kernels
 from outboard_server.compiler.slots import Claim
@@ -169,8 +169,7 @@ class Compiler:
     def _await(self, underway: _Underway, source: bytes, is_wanted: IsWanted) -> _Entry | None:
         """None means that this caller must try for itself."""
         while not underway.ended.wait(10 * WATCH_SECONDS):
-            if not is_wanted():
-                raise errors.Cancelled("nobody waits for the compile any more")
+            check_wanted(is_wanted)
         outcome = underway.outcome
         if isinstance(outcome, _Entry):
             with self._lock:

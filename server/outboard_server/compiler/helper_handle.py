@@ -31,6 +31,11 @@ _log = logging.getLogger(__name__)
 IsWanted = Callable[[], bool]
 
 
+def check_wanted(is_wanted: IsWanted) -> None:
+    if not is_wanted():
+        raise errors.Cancelled("nobody waits for the compile any more")
+
+
 class Helper:
     """One thread uses it at a time. If it fails a limit or ends, it raises and is dead."""
 
@@ -55,6 +60,7 @@ class Helper:
             self._poll.register(end, select.POLLIN)
         self._said = b""
         self._seconds_left = seconds
+        self._weighed_at = 0.0
         self.is_alive = True
         self.idle_since = 0.0
 
@@ -66,7 +72,10 @@ class Helper:
     def finish(self) -> bool:
         """False if the helper should not be used again."""
         self._log_output()
-        return self.is_alive and self._grown_bytes() < min(_RETIRED_BYTES, self._memory // 2)
+        if self.is_alive and (now := time.monotonic()) > self._weighed_at + WATCH_SECONDS:
+            self._weighed_at = now
+            return self._grown_bytes() < min(_RETIRED_BYTES, self._memory // 2)
+        return self.is_alive
 
     def tell(self, request: Request, *data: bytes) -> None:
         with contextlib.suppress(OSError):  # whoever waits for a report will find out
@@ -133,8 +142,7 @@ class Helper:
                     f"the compile needs more than {limit} of host memory, "
                     "which is the server's --compile-memory"
                 )
-            if not is_wanted():
-                raise errors.Cancelled("nobody waits for the compile any more")
+            check_wanted(is_wanted)
 
     def _grown_bytes(self) -> int:
         try:

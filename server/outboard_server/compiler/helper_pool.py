@@ -13,7 +13,7 @@ import psutil
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Request, Setup
 from outboard_server.compiler import nursery
-from outboard_server.compiler.helper_handle import WATCH_SECONDS, Helper, IsWanted
+from outboard_server.compiler.helper_handle import WATCH_SECONDS, Helper, IsWanted, check_wanted
 from outboard_server.compiler.slots import Claim, Slots
 from outboard_server.settings import Settings
 
@@ -49,9 +49,8 @@ class HelperPool:
             with self._changed:
                 self._slots.add(claim)
                 while not claim.is_granted:
-                    if not is_wanted():
-                        raise errors.Cancelled("nobody waits for the compile any more")
                     self._changed.wait(10 * WATCH_SECONDS)
+                    check_wanted(is_wanted)
             helper = self._take()
             try:
                 yield helper

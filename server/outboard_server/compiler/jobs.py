@@ -116,8 +116,7 @@ class Job:
 
     def _loader(self, serialized: bytes) -> Callable[[], Instance]:
         assert self._facts is not None
-        if any(target.startswith("mosaic_gpu") for target in self._facts.kernels):
-            building.prepare_mosaic()
+        building.import_handlers(self._facts.modules)
         sites = list(map(callback_sites.from_wire, self._facts.callbacks))
         return functools.partial(
             building.load, serialized, sites, self.options, self.backend.client
@@ -131,6 +130,7 @@ class Job:
                 request = Request(read_body=self.request)
                 report, _, _ = self.helper.ask(request, body, self.is_wanted)
                 require_kernels(self.token, report.facts.kernels)
+                building.import_handlers(report.facts.modules)
             except errors.Error as error:
                 self._refusal = error  # XLA would keep its text, and lose its code
                 raise

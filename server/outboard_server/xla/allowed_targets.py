@@ -62,6 +62,17 @@ _CUDNN = "__cudnn$fusion __cudnn$fmhaSoftmaxF8 __cudnn$fmhaSoftmaxBackwardF8 " +
 )
 
 
+# JAX registers these targets' handlers only on import, which the client did in its own process.
+_MODULES = {
+    ("mosaic_gpu",): "jax.experimental.mosaic.gpu",
+    (cpu_kernels.SPARSE_PRODUCT, "cusparse_c", "hipsparse_c"): f"{__package__}.sparse_handlers",
+}
+
+
+def modules_for(target: str) -> set[str]:
+    return {module for starts, module in _MODULES.items() if target.startswith(starts)}
+
+
 @functools.cache
 def for_platform(platform: str) -> frozenset[str]:
     own = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -48,8 +48,7 @@ def open_cpu(devices: int) -> Any:
 def build(program: Program, options: Options, client: Any, ask: Ask) -> Build:
     """Blocks for as long as XLA takes, without the GIL."""
     with _translating():
-        if any(target.startswith("mosaic_gpu") for target in program.kernels):
-            prepare_mosaic()
+        import_handlers(program.modules)
         tokens = []
         if _TOKENS_CRASH and client.platform == "cpu" and options.partition_count > 1:
             tokens = _replace_token_parameters(program.module)
@@ -86,9 +85,10 @@ def _replace_token_parameters(module: Any) -> list[int]:
     return [argument.arg_number for argument in replaced]
 
 
-def prepare_mosaic() -> None:
-    """Importing it tells the kernel compiler where its runtime library is."""
-    importlib.import_module("jax.experimental.mosaic.gpu")
+def import_handlers(modules: Iterable[str]) -> None:
+    with _translating():
+        for module in modules:
+            importlib.import_module(module)
 
 
 def serialize(built: Build, client: Any) -> bytes:

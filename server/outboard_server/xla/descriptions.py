@@ -10,8 +10,10 @@ from jaxlib import xla_client
 from outboard_proto import dtypes, properties
 from outboard_proto.errors import ResourceExhausted, Unimplemented
 from outboard_proto.formats import xla_pb2
+from outboard_proto.framing import write_varint
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compiled
+from outboard_server.xla import fields
 from outboard_server.xla.options import Options
 from outboard_server.xla.programs import Program
 from outboard_server.xla.shardings import as_tiles
@@ -21,9 +23,14 @@ TOKEN = TensorSpec((), dtypes.TOKEN)
 
 def describe(loaded: Any, program: Program, options: Options) -> tuple[Compiled, bytes]:
     """Also returns the optimized program."""
-    hlo_bytes = loaded.hlo_modules()[0].as_serialized_hlo_module_proto()
-    hlo = xla_pb2.HloModule.FromString(hlo_bytes)
-    signature = xla_client.XlaComputation(hlo_bytes).program_shape()
+    # The computations hold every constant, so pass them by rather than copy them at each step.
+    computations: list[memoryview] = []
+    others: list[memoryview] = []
+    for number, _, field in fields.split(loaded.hlo_modules()[0].as_serialized_hlo_module_proto()):
+        is_computation = number == xla_pb2.HloModule.COMPUTATIONS_FIELD_NUMBER
+        (computations if is_computation else others).append(field)
+    hlo = xla_pb2.HloModule.FromString(b"".join(others))
+    signature = xla_client.XlaComputation(hlo.SerializeToString()).program_shape()
     parameters = [leaf for shape in signature.parameter_shapes() for leaf in _leaves(shape)]
     results = _leaves(signature.result_shape())
     build = options.message.executable_build_options
@@ -44,7 +51,7 @@ def describe(loaded: Any, program: Program, options: Options) -> tuple[Compiled,
         has_effects=program.has_effects,
         callback_count=len(program.callbacks),
     )
-    return description, _with_config(hlo, options)
+    return description, _with_config(hlo, computations, options)
 
 
 def without_sources(optimized_program: bytes) -> bytes:
@@ -94,7 +101,7 @@ def _memory_stats(loaded: Any) -> dict[str, properties.Value]:
     return sizes
 
 
-def _with_config(hlo: xla_pb2.HloModule, options: Options) -> bytes:
+def _with_config(hlo: xla_pb2.HloModule, computations: list[memoryview], options: Options) -> bytes:
     """jaxlib does not hand out a module's config, so rebuild the parts that clients read."""
     hlo.spmd_parameters_shardings[:] = list(map(as_tiles, hlo.spmd_parameters_shardings))
     if hlo.HasField("spmd_output_sharding"):
@@ -111,4 +118,9 @@ def _with_config(hlo: xla_pb2.HloModule, options: Options) -> bytes:
             build.allow_spmd_sharding_propagation_to_parameters
         ),
     )
-    return bytes(xla_pb2.HloModuleWithConfig(hlo_module=hlo, config=config).SerializeToString())
+    module: list[bytes | memoryview] = [hlo.SerializeToString(), *computations]
+    tag = xla_pb2.HloModuleWithConfig.HLO_MODULE_FIELD_NUMBER << 3 | fields.LENGTH_DELIMITED
+    start = write_varint(tag) + write_varint(sum(map(len, module)))
+    return b"".join(
+        [start, *module, xla_pb2.HloModuleWithConfig(config=config).SerializeToString()]
+    )

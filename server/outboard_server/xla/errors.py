@@ -13,6 +13,8 @@ _NO_HANDLER = re.compile("No FFI handler registered|No registered implementation
 # Put before a custom call's target that is not allowed, so that no handler answers to it.
 UNLISTED = "outboard_unlisted_"
 _UNLISTED_TARGET = re.compile(rf"{UNLISTED}(\S*\w)")
+# A result that could not be allocated fails its dependants with this, under INTERNAL.
+_INHERITED_EXHAUSTION = "Error dispatching computation: Out of memory"
 _FFI_ADVICE = (
     "\nThe program runs on the Outboard server, so its handlers must be loaded there: "
     "start it with `outboard serve --ffi TARGET=LIBRARY:SYMBOL` or `--ffi PYTHON_MODULE`."
@@ -33,6 +35,8 @@ def translate(error: Exception) -> errors.Error:
     if unlisted := _UNLISTED_TARGET.search(str(error)):
         return unlisted_target(unlisted[1])
     match = _STATUS.match(str(error))
+    if match and _INHERITED_EXHAUSTION in match[2]:
+        return errors.ResourceExhausted(match[2])
     if match and (kind := _BY_NAME.get(match[1])):
         return kind(match[2] + (_FFI_ADVICE if _NO_HANDLER.search(match[2]) else ""))
     if isinstance(error, ValueError | TypeError):

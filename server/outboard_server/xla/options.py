@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,20 +18,18 @@ from outboard_proto.errors import (
     Unimplemented,
 )
 from outboard_proto.formats import xla_pb2
-from outboard_proto.framing import read_varint
 from outboard_server.xla import allowed_options as allowed
+from outboard_server.xla import fields
 from outboard_server.xla.backend import Backend
 
 MAX_OPTIONS_BYTES = 32 << 20  # room for a profile that guides the compiler
 
 _NAMES_A_FILE = re.compile(r"dump|_dir(ectory)?($|_)|_file|_path|_from$|_to$|extra_(flags|options)")
 _WORDS = re.compile(r"[\w,.:=+-]*")
-_MALFORMED = "the compile options hold malformed debug options"
 _REMEMBERED_BYTES = 16 << 10
 _DISABLED_PASSES = "xla_disable_hlo_passes"
 _ALLOWED_NUMBERS = frozenset(allowed.DEBUG_FIELDS.values())
 _PORTABLE_NUMBERS = frozenset(allowed.DEBUG_FIELDS[name] for name in allowed.PORTABLE_FIELDS)
-_VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
 @dataclass(frozen=True)
@@ -164,35 +162,18 @@ def _merge_debug_options(client: bytes, same_jaxlib: bool) -> bytes:
     A client sends its defaults as well, so a field that is not allowed is no error. Those of
     another jaxlib need not suit this one, so only a few of its fields count.
     """
-    taken = [
-        (number, field)
-        for number, wire_type, field in _fields(client)
-        if number in _PORTABLE_NUMBERS
-        or (same_jaxlib and number in _ALLOWED_NUMBERS and wire_type != _LENGTH_DELIMITED)
-    ]
     try:
+        taken = [
+            (number, field)
+            for number, wire_type, field in fields.split(client)
+            if number in _PORTABLE_NUMBERS
+            or (same_jaxlib and number in _ALLOWED_NUMBERS and wire_type != fields.LENGTH_DELIMITED)
+        ]
         named = xla_pb2.DebugOptions.FromString(b"".join(field for _, field in taken))
     except DecodeError:
-        raise InvalidArgument(_MALFORMED) from None
+        raise InvalidArgument("the compile options hold malformed debug options") from None
     _check_passes(name for names in named.xla_disable_hlo_passes for name in names.split(","))
     replaced = {number for number, _ in taken}
     server = xla_pb2.CompileOptions.FromString(_defaults()).executable_build_options.debug_options
-    kept = [(number, field) for number, _, field in _fields(server) if number not in replaced]
+    kept = [(number, field) for number, _, field in fields.split(server) if number not in replaced]
     return b"".join(field for _, field in sorted(kept + taken, key=lambda pair: pair[0]))
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Each field's number, wire type and whole encoding. DebugOptions changes too often to copy."""
-    start = 0
-    while start < len(message):
-        tag, end = read_varint(message, start)
-        wire_type = tag & 7
-        if wire_type in (_VARINT, _LENGTH_DELIMITED):
-            value, end = read_varint(message, end)
-            end += value if wire_type == _LENGTH_DELIMITED else 0
-        else:
-            end += {_FIXED64: 8, _FIXED32: 4}.get(wire_type, len(message))
-        if end > len(message):
-            raise InvalidArgument(_MALFORMED)
-        yield tag >> 3, wire_type, message[start:end]
-        start = end

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import re
+import types
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,7 @@ class Program:
     callbacks: callback_sites.Sites = field(default_factory=list)
     partitioner_calls: list[Any] = field(default_factory=list)
     kernels: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)  # to import before it is loaded
     changed_targets: list[str] = field(default_factory=list)  # of calls that were made safe
 
     @property
@@ -46,6 +48,7 @@ class Program:
             has_partitioner_calls=bool(self.partitioner_calls),
             callbacks=map(callback_sites.to_wire, self.callbacks),
             kernels=sorted(self.kernels),
+            modules=sorted(self.modules),
         )
 
 
@@ -111,7 +114,7 @@ class _Inspection:
                 "the program has {send} sends and {recv} recvs between devices, "
                 "so one would wait for ever".format_map(self._device_transfers)
             )
-        self._digest.update(_without_locations(self._program.module))
+        _write_without_locations(self._program.module, self._digest.update)
         self._program.key = self._digest.digest()
 
     def _visit(self, operation: Any) -> Any:
@@ -182,7 +185,9 @@ class _Inspection:
                 unlisted = ir.StringAttr.get(UNLISTED + target, operation.context)
                 operation.attributes["call_target_name"] = unlisted
                 program.changed_targets.append(target)
-        elif target in allowed_targets.KERNELS:
+            return
+        program.modules |= allowed_targets.modules_for(target)
+        if target in allowed_targets.KERNELS:
             program.kernels.add(target)
         elif target in (allowed_targets.INSPECT_SHARDING, allowed_targets.CUSTOM_PARTITIONING):
             if "backend_config" not in operation.attributes:
@@ -254,10 +259,8 @@ def _is_scope(location: Any) -> bool:
     return is_name and not isinstance(location.child_loc, ir.FileLineColLoc)
 
 
-def _without_locations(module: Any) -> bytes:
+def _write_without_locations(module: Any, write: Callable[[bytes], None]) -> None:
     with module.context:
         copy = module.operation.clone()
         passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(copy.operation)
-    output = io.BytesIO()
-    copy.operation.write_bytecode(output)
-    return output.getvalue()
+    copy.operation.write_bytecode(types.SimpleNamespace(write=write))

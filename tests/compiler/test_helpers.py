@@ -1,0 +1,272 @@
+"""A Compiler and its helper processes, driven directly."""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import psutil
+import pytest
+
+from compiler.programs import PAIR, custom_call, module, nested_branches, nested_calls, plus
+from outboard_proto import errors
+from outboard_proto.v1.programs_pb2 import Partitioned
+from outboard_server.compiler import Compiler, helper_pool, machine
+from outboard_server.rights import Token
+from outboard_server.settings import Settings
+from outboard_server.xla.backend import Backend
+from outboard_server.xla.options import options_for, read_options
+from servers import REPOSITORY, eventually, run_python, search_path
+
+GUEST = Token("guest")
+SLOW = 160  # branches within each other
+
+
+class Driver:
+    def __init__(self, folder):
+        self.backend = Backend(jax.devices("cpu")[0].client)
+        before = psutil.Process().children()
+        settings = Settings(None, folder, compile_memory=300 << 20)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("OUTBOARD_TOKEN", "secret")
+            self.compiler = Compiler(self.backend, settings)
+        self._others = set(before)
+        self.options = read_options(b"", self.backend)
+
+    def compile(self, text, **keywords):
+        return self.compiler.compile(text.encode(), self.options, **keywords)
+
+    def run(self, executable):
+        x = self.backend.put(np.float32([1, 2]), executable.input_types[0])
+        return np.asarray(executable.run([x])[0]).tolist()
+
+    def works(self, number, **keywords):
+        return self.run(self.compile(plus(number), **keywords)[0]) == [1 + number, 2 + number]
+
+    def forget(self):
+        """As after a restart."""
+        self.compiler._disk.flush(60)
+        self.compiler._entries.clear()
+
+    @contextlib.contextmanager
+    def counting(self, compilations=0, memory_hits=0, disk_hits=0):
+        def counts():
+            compiler = self.compiler
+            return np.array([compiler.compilations, compiler.memory_hits, compiler.disk_hits])
+
+        before = counts()
+        yield
+        assert (counts() - before).tolist() == [compilations, memory_hits, disk_hits]
+
+    def nursery(self):
+        (process,) = set(psutil.Process().children()) - self._others
+        return process
+
+    def helpers(self):
+        return self.nursery().children()
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    driver = Driver(tmp_path_factory.mktemp("compiler"))
+    with contextlib.closing(driver.compiler):
+        assert driver.works(0)
+        yield driver
+
+
+@pytest.fixture
+def threads():
+    with ThreadPoolExecutor(64) as pool:
+        yield pool
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_hits_are_counted_and_an_executable_from_disk_is_the_same(driver):
+    text = nested_branches(2).replace(f"%x: {PAIR}", f"%x: {PAIR} {{tf.aliasing_output = 0 : i32}}")
+    with driver.counting(compilations=1, memory_hits=2):
+        first, optimized = driver.compile(text)
+        assert driver.compile(text)[0] is driver.compile("\n" + text)[0] is first
+    driver.forget()
+    with driver.counting(disk_hits=1):
+        second, again = driver.compile(text)
+    assert (second.description, again) == (first.description, optimized)
+    assert (second.has_control_flow, second.donated) == (True, [0])
+    assert second.description.memory_stats.values["alias_size_in_bytes"].integer == 8
+
+
+def test_options_devices_and_flags_are_part_of_the_key(driver, monkeypatch):
+    variants = [(0, {}), (1, {}), (0, {"xla_cpu_enable_fast_math": True})]
+    with driver.counting(compilations=3):
+        for device, overrides in variants:
+            driver.compiler.compile(
+                plus(1).encode(), options_for(device, overrides, driver.backend)
+            )
+    seen = {machine.fingerprint(driver.backend, ffi) for ffi in ([], [], ["kernels"])}
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX")
+    seen.add(machine.fingerprint(driver.backend, []))
+    monkeypatch.setattr(machine, "JAXLIB_BUILD", "0.99")
+    seen.add(machine.fingerprint(driver.backend, []))
+    assert len(seen) == 4
+
+
+def test_file_names_stay_with_their_sender(driver):
+    mine, theirs = (plus(2, f'loc("/home/{name}/model.py":1:1)') for name in ("ann", "bob"))
+    assert b"/home/ann" in driver.compile(mine)[1]
+    for _ in ("memory", "disk"):
+        with driver.counting(**{f"{_}_hits": 1}):
+            assert b"/home/" not in driver.compile(theirs, token=GUEST)[1]
+        driver.forget()
+
+
+def test_raw_kernels_need_their_permission_even_when_cached(driver):
+    dead = f"%k = stablehlo.custom_call @tpu_custom_call(%x) : ({PAIR}) -> {PAIR}"
+    text = module(f"{dead}\nreturn %x : {PAIR}")
+    for prepare in (lambda: None, lambda: driver.compile(text), driver.forget):
+        prepare()
+        for spelling in (text, "\n" + text):
+            with pytest.raises(errors.PermissionDenied, match=r"tpu_custom_call.*--allow kernels"):
+                driver.compile(spelling, token=GUEST)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"), [("mosaic_gpu_v2", "--allow kernels"), ("mine", "'mine' is not among")]
+)
+def test_what_a_partition_rule_returns_is_checked_too(driver, target, message):
+    def ask(question):
+        answer = Partitioned(operands=[b""], result=b"")  # all replicated
+        return answer, custom_call(target).encode()
+
+    text = custom_call("CustomSPMDPartitioning", 'backend_config = "key"')
+    two = driver.options.message
+    two.executable_build_options.MergeFrom(
+        type(two.executable_build_options)(num_partitions=2, use_spmd_partitioning=True)
+    )
+    two.executable_build_options.ClearField("device_assignment")
+    options = read_options(two.SerializeToString(), driver.backend)
+    with pytest.raises(errors.Error, match=message):
+        driver.compiler.compile(text.encode(), options, ask=ask, token=GUEST)
+    assert driver.works(3)
+
+
+def test_a_compile_past_the_memory_limit_fails_alone(driver):
+    with pytest.raises(errors.ResourceExhausted, match=r"300 MiB.*--compile-memory"):
+        driver.compile(nested_calls(40, width=2))
+    assert driver.works(4)
+
+
+def test_a_hung_helper_is_ended_at_the_time_limit(driver, monkeypatch):
+    assert driver.works(5)
+    hung = driver.compiler._helpers._idle[-1]
+    monkeypatch.setattr(hung, "_seconds", 0.2)
+    os.kill(hung.pid, signal.SIGSTOP)
+    with pytest.raises(errors.DeadlineExceeded, match=r"0.2 seconds.*--compile-timeout"):
+        driver.compile(plus(6))
+    assert not psutil.pid_exists(hung.pid)
+    assert driver.works(6)
+
+
+def test_one_sessions_many_compiles_hold_up_no_other_and_stop_with_it(driver, threads, monkeypatch):
+    monkeypatch.setattr(driver.compiler._helpers._slots, "_cores", 3)
+    monkeypatch.setattr(helper_pool, "IDLE_SECONDS", 0.1)
+    gone = threading.Event()
+    compile = functools.partial(driver.compile, session=1, is_wanted=lambda: not gone.is_set())
+    with driver.counting(compilations=1):
+        try:
+            slow = [threads.submit(compile, nested_branches(SLOW, n)) for n in range(40)]
+            eventually(lambda: len(driver.compiler._underway) == 3)
+            assert driver.works(7, session=2)
+            assert not any(each.done() for each in slow)
+            assert len(driver.helpers()) == 4
+        finally:
+            gone.set()
+        assert {type(each.exception()) for each in slow} == {errors.Cancelled}
+    assert len(driver.helpers()) == 1
+
+
+def test_a_compile_goes_on_for_another_caller_when_the_first_has_gone(driver, threads):
+    text, underway, gone = nested_branches(80), driver.compiler._underway, threading.Event()
+
+    def is_wanted():
+        """Holds the compile up until the second caller waits for it."""
+        if gone.is_set():
+            return False
+        for compile in underway.values():
+            eventually(lambda: len(compile.interested) > 1)  # noqa: B023
+            gone.set()
+        return True
+
+    with driver.counting(compilations=1, memory_hits=1):
+        first = threads.submit(driver.compile, text, is_wanted=is_wanted)
+        eventually(lambda: driver.compiler._underway)
+        assert driver.compile(text)[0] is first.result()[0]
+    assert gone.is_set()
+
+
+def test_extra_helpers_go_when_idle_and_the_rest_use_no_cpu(driver, monkeypatch):
+    monkeypatch.setattr(helper_pool, "IDLE_SECONDS", 0.2)
+    pool = driver.compiler._helpers
+    with contextlib.ExitStack() as stack:
+        for session in range(4):
+            stack.enter_context(pool.lend(helper_pool.Claim("owner", session), lambda: True))
+        assert len(driver.helpers()) == 4
+    eventually(lambda: len(driver.helpers()) == helper_pool.KEPT_WARM)
+    for process in (driver.nursery(), *driver.helpers()):
+        eventually(lambda: process.status() == psutil.STATUS_SLEEPING)  # noqa: B023
+        assert "OUTBOARD_TOKEN" not in process.environ()
+
+
+def test_killed_helpers_and_a_killed_nursery_are_replaced(driver, threads):
+    slow = threads.submit(driver.compile, nested_branches(SLOW))
+    eventually(lambda: driver.compiler._underway)
+    helpers = driver.helpers()
+    driver.nursery().kill()
+    with pytest.raises(errors.Aborted, match="was killed"):
+        slow.result()
+    eventually(lambda: all(map(has_ended, helpers)))
+    assert driver.works(8)
+
+
+def test_on_an_accelerator_a_helper_checks_and_the_server_compiles(driver, monkeypatch):
+    monkeypatch.setattr(driver.compiler, "_builds_in_helpers", False)
+    with pytest.raises(errors.Internal, match="crashed"):
+        driver.compile(nested_branches(20_000))
+    with driver.counting(compilations=1, disk_hits=1):
+        assert driver.works(9)
+        driver.forget()
+        assert driver.works(9)
+
+
+def test_helpers_of_a_forked_nursery_die_with_a_killed_server(tmp_path):
+    code = f"""
+        import os, pathlib, psutil
+        from compiler.programs import plus
+        from outboard_server.compiler import Compiler, fork_nursery
+        from outboard_server.settings import Settings
+        from outboard_server.xla.backend import open_backend
+        from outboard_server.xla.options import read_options
+        fork_nursery()
+        backend = open_backend("cpu", 2)
+        compiler = Compiler(backend, Settings(None, pathlib.Path({str(tmp_path)!r})))
+        options = read_options(b"", backend)
+        compiler.compile(plus(1).encode(), options)
+        nursery, helper = psutil.Process().children(recursive=True)
+        print(nursery.pid, helper.pid, nursery.cmdline() == psutil.Process().cmdline(), flush=True)
+        helper.suspend()
+        os.kill(os.getpid(), 9)
+    """
+    result = run_python(code, PYTHONPATH=search_path(REPOSITORY / "tests"))
+    *pids, is_fork = result.stdout.split()
+    assert (result.returncode, is_fork, result.stderr) == (-9, "True", "")
+    for pid in map(int, pids):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            eventually(functools.partial(has_ended, psutil.Process(pid)))
