@@ -23,10 +23,10 @@ def supervised(settings: Settings, lifeline: socket.socket) -> NoReturn:
     _exit()
 
 
-def embedded(settings: Settings, lifeline: socket.socket, keeps_state: bool) -> NoReturn:
+def embedded(settings: Settings, lifeline: socket.socket) -> NoReturn:
     """Serve the one program that holds the lifeline. Nothing restarts this, or waits for work."""
     with contextlib.ExitStack() as stack:
-        if not keeps_state:
+        if settings.state_is_temporary:
             folder = tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True)
             settings = dataclasses.replace(settings, state_dir=Path(stack.enter_context(folder)))
         _serve(dataclasses.replace(settings, drain=0), lifeline, STOP)

@@ -21,6 +21,7 @@ from outboard_server.authentication import TokenCheck
 from outboard_server.host import Host
 from outboard_server.roster import MAX_SESSIONS
 from outboard_server.settings import Settings
+from outboard_server.stopping import finish
 from outboard_server.tokens import TokenBook
 from outboard_server.xla.backend import open_backend
 from outboard_server.xla.ffi import load_handlers
@@ -62,6 +63,7 @@ def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
     gc.freeze()
     server.start()
     with contextlib.ExitStack() as stack:
+        stack.callback(finish, host.compiler.close)
         stack.callback(lambda: server.stop(_FLUSH_SECONDS).wait(timeout=1))
         stack.callback(advertisement.withdraw)
         with _explaining(f"write the address file {settings.address_file}"):

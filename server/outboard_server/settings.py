@@ -16,6 +16,7 @@ class Settings:
 
     listen: Address
     state_dir: Path
+    state_is_temporary: bool = False
     address_file: Path | None = None
     data_dir: Path | None = None
     platform: str | None = None

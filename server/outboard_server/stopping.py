@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 1
 _LOOK_SECONDS = 0.1
-_FAREWELL_SECONDS = 1
+_STEP_SECONDS = 1
 
 
 def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> None:
@@ -49,13 +49,15 @@ def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> 
 
 
 def end_sessions(host: Host, reason: Error) -> None:
-    """Returns soon even if a session is stuck in XLA, since the process is about to exit."""
     host.roster.refusal = reason
-    farewell = threading.Thread(
-        None, host.roster.end, "outboard-farewell", [lambda _: True, reason], daemon=True
-    )
-    farewell.start()
-    farewell.join(_FAREWELL_SECONDS)
+    finish(lambda: host.roster.end(lambda _: True, reason))
+
+
+def finish(step: Callable[[], object]) -> None:
+    """Give a step its chance before the exit. It may be stuck behind XLA or a disk."""
+    thread = threading.Thread(None, step, "outboard-stopping", daemon=True)
+    thread.start()
+    thread.join(_STEP_SECONDS)
 
 
 def _is_busy(session: SessionStatus) -> bool:

@@ -35,7 +35,7 @@ Main = Callable[[Settings, socket.socket], NoReturn]
 Source = Signals | socket.socket
 
 _WATCHED = (*STOP, signal.SIGCHLD)
-_EXIT_SECONDS = 3  # from being told to stop at once to being killed
+_EXIT_SECONDS = 4  # from being told to stop at once to being killed
 _PR_SET_PDEATHSIG = 1
 
 

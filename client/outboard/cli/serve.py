@@ -147,6 +147,7 @@ def serve(
     settings = Settings(
         listen=_place("--listen", listen),
         state_dir=(state_dir or discovery.default_state_dir()).expanduser(),
+        state_is_temporary=lifeline is not None and state_dir is None,
         address_file=address_file and address_file.expanduser(),
         data_dir=data_dir,
         platform=platform and platform.value,
@@ -171,7 +172,7 @@ def serve(
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)
     if lifeline is not None:
-        device_process.embedded(settings, socket.socket(fileno=lifeline), state_dir is not None)
+        device_process.embedded(settings, socket.socket(fileno=lifeline))
     code = supervisor.supervise(settings, device_process.supervised, supervisor.Backoff())
     raise typer.Exit(code)
 
