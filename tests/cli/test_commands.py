@@ -46,7 +46,8 @@ def test_version_and_help():
 
 def test_run_passes_on_arguments_and_the_exit_code(script):
     result = outboard_command(
-        "run", "--platform", "cpu", "--cpu-devices", 3, script, "-m", "--help"
+        *("run", "--platform", "cpu", "--cpu-devices", 3, script, "-m", "--help"),
+        OUTBOARD_TLS_CERT="meant for outboard serve",
     )
     assert (result.returncode, result.stdout, result.stderr) == (3, "True 3 ['-m', '--help']\n", "")
 

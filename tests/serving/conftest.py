@@ -43,7 +43,7 @@ def door(tmp_path, monkeypatch):
 
     def open_door(listen="127.0.0.1:0", **choices):
         file = tmp_path / f"address{next(numbers)}"
-        settings = Settings(addresses.parse(listen), tmp_path, file, **choices)
+        settings = Settings(addresses.parse(listen), tmp_path, address_file=file, **choices)
         opened = Door(settings, [])
 
         def status(_, context):

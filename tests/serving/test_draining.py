@@ -54,6 +54,7 @@ def test_work_that_never_ends_is_stopped_at_the_limit(tmp_path):
         assert server.process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_second_signal_stops_at_once(tmp_path):
     with Server(tmp_path, "--drain", LONG) as server:
         session = outboard.connect(server.address)

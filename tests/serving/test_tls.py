@@ -3,8 +3,10 @@
 import contextlib
 import datetime
 import re
+import select
 import socket
 import ssl
+import threading
 
 import pytest
 from cryptography import x509
@@ -14,6 +16,7 @@ from authorities import issue
 from outboard.wire import trust
 from outboard.wire.routes import Route
 from outboard_proto import errors, pins
+from outboard_proto.addresses import Address
 
 OTHER_PINS = [pins.of_key(pins.new_key().public_key()), "sha256:" + "0" * 64]
 
@@ -113,12 +116,59 @@ def test_tls_against_plaintext(door, option):
     assert server.tokens_seen == []
 
 
+def test_plaintext_beyond_loopback_needs_the_clients_word(door, monkeypatch):
+    server = door()
+    monkeypatch.setattr(Address, "is_local", False)
+    with pytest.raises(errors.FailedPrecondition, match="set OUTBOARD_ALLOW_PLAINTEXT=1"):
+        server.knock()
+    assert server.tokens_seen == []
+    monkeypatch.setenv("OUTBOARD_ALLOW_PLAINTEXT", "1")
+    assert server.knock()
+
+
 @pytest.mark.parametrize("option", [{}, {"tls_name": ""}, *({"pin": pin} for pin in OTHER_PINS)])
 def test_a_closed_port_is_worth_trying_again(door, option):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(errors.Unavailable, match=r"cannot reach .*refused"):
             door().knock(port=reserved.getsockname()[1], **option)
+
+
+@contextlib.contextmanager
+def cutting(address, limit):
+    """A port that leads to the server, and cuts each connection after `limit` bytes of answer."""
+
+    def relay(near):
+        with near, socket.create_connection((address.host, address.port)) as far:
+            left = limit
+            while left:
+                source = select.select([near, far], [], [])[0][0]
+                if not (data := source.recv(left if source is far else 4096)):
+                    break
+                (near if source is far else far).sendall(data)
+                left -= len(data) if source is far else 0
+
+    def accept():
+        while select.select([listener, stop], [], [])[0] == [listener]:
+            with contextlib.suppress(OSError):
+                relay(listener.accept()[0])
+
+    stop, stopper = socket.socketpair()
+    with stop, socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=accept)).start()
+        with stopper:
+            yield listener.getsockname()[1]
+        thread.join()
+
+
+@pytest.mark.parametrize("limit", [0, 3, 200, 700])
+def test_a_cut_in_the_handshake_is_worth_trying_again(door, tmp_path, root, limit):
+    operators = issue(
+        tmp_path / "leaf", "gpu.test", by=root, key=rsa.generate_private_key(65537, 2048)
+    )
+    for server in (door(tls=True), door(**files(operators))):
+        with cutting(server.address, limit) as port, pytest.raises(errors.Unavailable):
+            server.knock(port=port)
 
 
 @pytest.mark.parametrize(

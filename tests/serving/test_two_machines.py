@@ -112,6 +112,7 @@ def test_each_way_to_fail_names_its_cause(machines, server, tmp_path):
     assert "speaks TLS, but the address has no pin" in plain
 
 
+@pytest.mark.slow
 def test_the_owner_needs_no_address_and_hands_out_one_that_others_can_use(
     machines, server, tmp_path
 ):
@@ -131,6 +132,7 @@ def test_the_address_holds_after_a_crash(machines, server, tmp_path):
     assert try_each(machines.client, tmp_path, server.address) == ["42"]
 
 
+@pytest.mark.slow
 def test_plaintext_takes_the_word_of_both_sides(machines, tmp_path):
     with serving(machines, tmp_path, "--listen", f"{SERVER_IP}:7410", "--plaintext") as server:
         assert "unencrypted" in server.log.read_text()
