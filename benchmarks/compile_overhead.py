@@ -2,10 +2,12 @@
 
     python benchmarks/compile_overhead.py OTHER_CHECKOUT [ROUNDS]
 
-Each side has a CPU server with an empty cache, and one JAX client. Every program is new.
+Each side has a CPU server with an empty cache, and JAX clients. Every program is new.
 """
 
 import contextlib
+import functools
+import itertools
 import os
 import statistics
 import subprocess
@@ -13,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -44,6 +47,7 @@ CASES = {
     "eager": eager,
     "network": lambda n: compiling(network(8), (n, 16)),
     "constant": constant,
+    "large": lambda n: compiling(network(100), (n, 16)),
 }
 for line in sys.stdin:
     case, n = line.split()
@@ -54,16 +58,26 @@ for line in sys.stdin:
 """
 REPEATS = {"reshape": 10, "add": 10, "eager": 4, "network": 1, "constant": 1}  # in a round
 
+Client = subprocess.Popen[str]
+
 
 class Side:
-    def __init__(self, server: subprocess.Popen[bytes], client: subprocess.Popen[str]) -> None:
+    def __init__(self, server: subprocess.Popen[bytes], clients: list[Client]) -> None:
         self._server = psutil.Process(server.pid)
-        self._client = client
+        self._clients = clients
 
-    def time(self, case: str, number: int) -> float:
-        assert self._client.stdin is not None and self._client.stdout is not None
-        print(case, number, file=self._client.stdin, flush=True)
-        return float(self._client.stdout.readline())
+    def time(self, case: str, number: int, client: int = 0) -> float:
+        stdin, stdout = self._clients[client].stdin, self._clients[client].stdout
+        assert stdin is not None and stdout is not None
+        print(case, number, file=stdin, flush=True)
+        return float(stdout.readline())
+
+    def time_beside_large(self, number: int) -> list[float]:
+        """Small compiles, for as long as another client's large one takes."""
+        with ThreadPoolExecutor() as threads:
+            large = threads.submit(self.time, "large", number, client=1)
+            numbers = itertools.takewhile(lambda _: not large.done(), itertools.count(number << 16))
+            return [self.time("add", each) for each in numbers]
 
     def cpu_seconds(self) -> float:
         """Of the server and its helpers, ended ones included."""
@@ -85,14 +99,16 @@ def start(checkout: Path) -> Iterator[Side]:
                     if server.poll() is not None:
                         sys.exit(f"the server of {checkout} did not start")
                     time.sleep(0.01)
-                with subprocess.Popen(
+                connect = functools.partial(
+                    subprocess.Popen,
                     [sys.executable, "-c", CLIENT],
                     env=environment | {"OUTBOARD_ADDRESS": address.read_text()},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,
-                ) as client:
-                    yield Side(server, client)
+                )
+                with connect() as first, connect() as second:
+                    yield Side(server, [first, second])
             finally:
                 server.terminate()
 
@@ -113,6 +129,8 @@ def main(other: Path, rounds: int) -> None:
             cpu = [before + side.cpu_seconds() for before, side in zip(cpu, sides, strict=True)]
             old, new = (1000 * statistics.median(seconds[side]) for side in sides)
             print(f"| {case} | {old:.1f} | {new:.1f} | {new / old:.2f} | {cpu[1] / cpu[0]:.2f} |")
+        old, new = (1000 * max(side.time_beside_large(4)) for side in sides)
+        print(f"| slowest add beside a large compile | {old:.1f} | {new:.1f} | {new / old:.2f} | |")
 
 
 if __name__ == "__main__":

@@ -128,6 +128,9 @@ REFUSED = {
     "lapack_sgeqrf_ffi do not fit": custom_call(
         "lapack_sgeqrf_ffi", FFI, matrices("9x5x4"), matrices("9x5x4", "4"), dialect="mhlo"
     ),
+    "lapack_sgetrf_ffi do not fit": custom_call(
+        "lapack_sgetrf_ffi", FFI, matrices("99x99"), [f"tuple<{PAIR}, tensor<2xi32>, {INFO}>"]
+    ),
     "lapack_strsm_ffi do not fit": custom_call(
         "lapack_strsm_ffi",
         FFI + ", backend_config = {side = 76 : ui8}",
@@ -184,6 +187,13 @@ def test_nesting_up_to_the_limit_runs(client):
     assert client.get(
         client.make(execute={"executable": executable, "inputs": [client.put(0, 0)]})
     ) == [0, 0]
+
+
+def test_a_kernel_with_too_few_results_is_not_called(client):
+    executable = client.compile(custom_call("lapack_sgetrf_ffi", FFI))
+    result = client.make(execute={"executable": executable, "inputs": [client.put(0, 0)]})
+    with pytest.raises(errors.InvalidArgument, match="Wrong number of results"):
+        client.get(result)
 
 
 def test_machine_code_is_not_a_program(client, through_jax):

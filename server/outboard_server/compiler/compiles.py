@@ -23,6 +23,7 @@ from outboard_server.rights import OWNER, Token
 from outboard_server.settings import Settings
 from outboard_server.xla import ffi
 from outboard_server.xla.backend import Backend
+from outboard_server.xla.errors import translating
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.limits import MAX_PROGRAM_BYTES
 from outboard_server.xla.options import Options
@@ -215,14 +216,15 @@ class Compiler:
 
 
 def _entry(product: Product, facts: Facts, source: bytes, backend: Backend) -> _Entry:
-    executable = Executable(
-        product.instance,
-        facts,
-        product.description,
-        product.optimized_program,
-        backend,
-        product.load_again,
-    )
+    with translating():
+        executable = Executable(
+            product.instance,
+            facts,
+            product.description,
+            product.optimized_program,
+            backend,
+            product.load_again,
+        )
     return _Entry(executable, source, tuple(facts.kernels))
 
 

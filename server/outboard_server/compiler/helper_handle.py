@@ -52,7 +52,7 @@ class Helper:
                 theirs.enter_context(their_end)
             self.pid = parent.start(their_line.fileno(), their_output.fileno())
             self._process = psutil.Process(self.pid)
-            self._first_bytes = self._process.memory_info().rss
+            self._first_bytes = self._resting_bytes = self._own_bytes()
             on_failure.pop_all()
         self._line, self._output = Line(line), output
         self._poll = select.poll()
@@ -73,8 +73,8 @@ class Helper:
         """False if the helper should not be used again."""
         self._log_output()
         if self.is_alive and (now := time.monotonic()) > self._weighed_at + WATCH_SECONDS:
-            self._weighed_at = now
-            return self._grown_bytes() < min(_RETIRED_BYTES, self._memory // 2)
+            self._weighed_at, self._resting_bytes = now, self._own_bytes()
+            return self._resting_bytes - self._first_bytes < min(_RETIRED_BYTES, self._memory // 2)
         return self.is_alive
 
     def tell(self, request: Request, *data: bytes) -> None:
@@ -136,7 +136,7 @@ class Helper:
                     f"the compile took longer than {humanfriendly.format_timespan(self._seconds)}, "
                     "which is the server's --compile-timeout"
                 )
-            if self._grown_bytes() > self._memory:
+            if self._own_bytes() - self._resting_bytes > self._memory:
                 limit = humanfriendly.format_size(self._memory, binary=True)
                 raise errors.ResourceExhausted(
                     f"the compile needs more than {limit} of host memory, "
@@ -144,11 +144,13 @@ class Helper:
                 )
             check_wanted(is_wanted)
 
-    def _grown_bytes(self) -> int:
+    def _own_bytes(self) -> int:
+        """Resident memory, less the libraries' pages."""
         try:
-            return self._process.memory_info().rss - self._first_bytes
+            memory = self._process.memory_info()
         except psutil.Error:
             return 0
+        return memory.rss - int(getattr(memory, "shared", 0))
 
     def _read_output(self) -> None:
         with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from outboard_proto.errors import Unimplemented
 from outboard_proto.v1.programs_pb2 import Compiled
 from outboard_server.xla.callback_sites import CallbackSite
 from outboard_server.xla.descriptions import TOKEN, describe
-from outboard_server.xla.errors import translate
+from outboard_server.xla.errors import translating
 from outboard_server.xla.instances import Instance
 from outboard_server.xla.options import Options
 from outboard_server.xla.partitioning import Ask, asking_client
@@ -47,7 +47,7 @@ def open_cpu(devices: int) -> Any:
 
 def build(program: Program, options: Options, client: Any, ask: Ask) -> Build:
     """Blocks for as long as XLA takes, without the GIL."""
-    with _translating():
+    with translating():
         import_handlers(program.modules)
         tokens = []
         if _TOKENS_CRASH and client.platform == "cpu" and options.partition_count > 1:
@@ -86,7 +86,7 @@ def _replace_token_parameters(module: Any) -> list[int]:
 
 
 def import_handlers(modules: Iterable[str]) -> None:
-    with _translating():
+    with translating():
         for module in modules:
             importlib.import_module(module)
 
@@ -95,7 +95,7 @@ def serialize(built: Build, client: Any) -> bytes:
     takes_token = TOKEN.to_wire() in built.description.parameters
     if _TOKENS_CRASH and takes_token and client.platform != "cpu":
         raise Unimplemented("this jaxlib cannot serialize a program with ordered effects")
-    with _translating():
+    with translating():
         return bytes(client.serialize_executable(built.instance.loaded))
 
 
@@ -103,7 +103,7 @@ def load(
     serialized: bytes, sites: Sequence[CallbackSite | None], options: Options, client: Any
 ) -> Instance:
     """`serialized` holds machine code, so it must be what `serialize` made."""
-    with _translating():
+    with translating():
         instance = Instance(sites, client)
         instance.loaded = client.deserialize_executable(
             serialized, _devices(options, client), options.for_jaxlib(), instance.stubs
@@ -114,11 +114,3 @@ def load(
 def _devices(options: Options, client: Any) -> Any:
     by_id = {device.id: device for device in client.local_devices()}
     return xla_client.DeviceList(tuple(by_id[id] for id in options.device_ids))
-
-
-@contextlib.contextmanager
-def _translating() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise translate(error) from None

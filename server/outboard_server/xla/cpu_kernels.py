@@ -53,32 +53,36 @@ SIGNATURES = {
 }
 
 
-def check_call(target: str, operation: Any, config: Mapping[str, Any]) -> None:
-    """Refuse a call whose buffers disagree. `config` holds the call's attributes."""
-    values = [*operation.operands, *operation.results]
+def make_safe(target: str, operation: Any, config: Mapping[str, Any]) -> bool:
+    """Refuse a call whose buffers disagree. Returns whether the program had to change.
+
+    `config` holds the call's attributes.
+    """
     signature = SIGNATURES[target]
-    shapes = [
-        list(v.type.shape) if isinstance(v.type, ir.RankedTensorType) else [-1] for v in values
+    operands, results = (side.split() for side in signature.split(" -> "))
+    types = [
+        value.type for value in (*list(operation.operands)[: len(operands)], *operation.results)
     ]
-    if target == SPARSE_PRODUCT and len(shapes[-1]) == 1:  # with a vector
-        signature = signature.replace("r", "")
-    operands, _, results = signature.partition(" -> ")
-    patterns = [pattern.strip(".") for pattern in (*operands.split(), *results.split())]
-    counts = len(operands.split()), len(results.split())
     lengths = None
-    if counts == (len(operation.operands), len(operation.results)):
-        lengths = _match(patterns, shapes)
+    if all(isinstance(type, ir.RankedTensorType) for type in types):
+        if len(operation.operands) < len(operands) or len(operation.results) != len(results):
+            return False  # XLA refuses these counts itself, before it calls the kernel
+        is_vector = target == SPARSE_PRODUCT and types[-1].rank == 1
+        patterns = [pattern.strip(".r" if is_vector else ".") for pattern in operands + results]
+        lengths = _match(patterns, [list(type.shape) for type in types])
     if (
         lengths is None
         or any(lengths.get(axis, n) != n for axis, n in _derived(lengths, config).items())
         or lengths.get("t", 0) > lengths.get("q", lengths.get("n", 0))
-        or (target == SPARSE_PRODUCT and len(shapes[0]) != 1)
+        or (target == SPARSE_PRODUCT and types[0].rank != 1)
     ):
-        given = ", ".join(str(value.type) for value in values[:16])
         raise InvalidArgument(
-            f"the operands and results of {target} do not fit together: they are {given}, "
-            f"but their last axes must follow the pattern `{signature}`"
+            f"the operands and results of {target} do not fit together: they are "
+            f"{', '.join(map(str, types[:16]))}, but their last axes must follow `{signature}`"
         )
+    if target == SPARSE_PRODUCT:
+        _clamp_indices(operation, lengths["z"], lengths["c"])
+    return target == SPARSE_PRODUCT
 
 
 def _match(patterns: Sequence[str], shapes: Sequence[list[int]]) -> dict[str, int] | None:
@@ -104,9 +108,8 @@ def _derived(lengths: Mapping[str, int], config: Mapping[str, Any]) -> dict[str,
     return derived
 
 
-def clamp_indices(operation: Any) -> None:
+def _clamp_indices(operation: Any, entries: int, columns: int) -> None:
     """The sparse product follows its indices wherever they lead, and they are a client's data."""
-    entries, columns = (operation.operands[position].type.shape[0] for position in (0, 3))
     if entries and not columns:
         raise InvalidArgument(f"a sparse matrix with no columns cannot have {entries} entries")
     with operation.context, operation.location, ir.InsertionPoint(operation):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from outboard_proto import errors
 
@@ -42,3 +44,11 @@ def translate(error: Exception) -> errors.Error:
     if isinstance(error, ValueError | TypeError):
         return errors.InvalidArgument(str(error))
     return errors.Internal(str(error))
+
+
+@contextlib.contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise translate(error) from None

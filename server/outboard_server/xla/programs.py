@@ -18,7 +18,7 @@ from outboard_proto.formats.compiling_pb2 import Facts, Read
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.xla import allowed_targets, callback_sites, collectives, cpu_kernels, limits
 from outboard_server.xla.callback_sites import CallbackSite as CallbackSite
-from outboard_server.xla.errors import UNLISTED, translate, unlisted_target
+from outboard_server.xla.errors import UNLISTED, translating, unlisted_target
 from outboard_server.xla.limits import MAX_PROGRAM_BYTES as MAX_PROGRAM_BYTES
 
 _BYTECODE = b"ML\xefR"
@@ -58,22 +58,18 @@ def new_context() -> Any:
 
 def read_program(code: bytes, request: Read, context: Any = None) -> Program:
     """MLIR can crash on what it parses, so a helper process must be the first to call this."""
-    try:
+    with translating():
         program = Program(_parse(code, request.format, context or new_context()))
         collectives.check_module(program.module, request.replica_count, request.partition_count)
         _Inspection(program, request).run()
-    except Exception as error:
-        raise translate(error) from None
     return program
 
 
 def read_partition_body(code: bytes, request: Read) -> Program:
     """Check what a partition rule returned. XLA will parse the same bytes again for itself."""
-    try:
+    with translating():
         body = Program(_parse(code, Compile.FORMAT_MLIR, new_context()))
         _Inspection(body, request).run()
-    except Exception as error:
-        raise translate(error) from None
     if body.callbacks or body.partitioner_calls:
         raise InvalidArgument("a partition rule's function cannot call back into the client")
     for target in body.changed_targets:
@@ -195,11 +191,10 @@ class _Inspection:
             program.partitioner_calls.append(operation)
         elif _CALLBACK.fullmatch(target):
             callback_sites.add_call(program.callbacks, operation, _config(operation))
-        elif target in cpu_kernels.SIGNATURES:
-            cpu_kernels.check_call(target, operation, _config(operation))
-            if target == cpu_kernels.SPARSE_PRODUCT:
-                cpu_kernels.clamp_indices(operation)
-                program.changed_targets.append(target)
+        elif target in cpu_kernels.SIGNATURES and cpu_kernels.make_safe(
+            target, operation, _config(operation)
+        ):
+            program.changed_targets.append(target)
 
 
 def _is_set(operation: Any, flag: str) -> bool:
