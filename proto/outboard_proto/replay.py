@@ -8,6 +8,7 @@ frames. Nothing here does I/O or takes a lock.
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from outboard_proto.errors import InvalidArgument, ResourceExhausted
 
@@ -19,6 +20,9 @@ FRAME_OVERHEAD = 256
 VERDICT_KEY = "outboard-verdict"
 """The trailer that tells the server's own ending of a gRPC call from the network's."""
 
+Remake = Callable[[], bytes]
+"""Kept in place of a frame whose data is still at hand."""
+
 
 class Replay:
     """The frames that may not have arrived. One thread may add while another acknowledges."""
@@ -26,7 +30,7 @@ class Replay:
     def __init__(self, limit: int = REPLAY_BYTES) -> None:
         self.end = 0
         """The count after the newest frame."""
-        self._frames: deque[tuple[int, bytes]] = deque()
+        self._frames: deque[tuple[int, int, bytes | Remake]] = deque()  # with end and cost
         self._start = 0
         self._spent = 0
         self._allowed = limit
@@ -34,10 +38,10 @@ class Replay:
     def is_full(self) -> bool:
         return self._spent >= self._allowed
 
-    def add(self, end: int, frame: bytes) -> None:
-        self.end = end
-        self._spent += len(frame) + FRAME_OVERHEAD
-        self._frames.append((end, frame))
+    def add(self, end: int, frame: bytes, remake: Remake | None = None) -> None:
+        self.end, cost = end, len(frame) + FRAME_OVERHEAD
+        self._spent += cost
+        self._frames.append((end, cost, remake or frame))
 
     def acknowledge(self, count: int) -> None:
         """Forget the frames that end by `count`. A count that is out of date does nothing."""
@@ -45,18 +49,24 @@ class Replay:
             raise InvalidArgument(f"{count} are acknowledged, but only {self.end} were sent")
         frames = self._frames
         while frames and frames[0][0] <= count:
-            self._start, frame = frames.popleft()
-            self._allowed += len(frame) + FRAME_OVERHEAD
+            self._start, cost, _ = frames[0]  # first, for `check` on another thread
+            frames.popleft()
+            self._allowed += cost
 
-    def after(self, count: int) -> list[bytes]:
-        """What to send again to a peer that has had `count`."""
-        frames = self._frames.copy()
-        if count != self._start and all(end != count for end, _ in frames):
+    def check(self, count: int) -> None:
+        """Raise unless a peer could have had `count`."""
+        # The start is read last, since a frame that is acknowledged meanwhile becomes the start.
+        if all(end != count for end, *_ in self._frames.copy()) and count != self._start:
             raise InvalidArgument(
                 f"cannot resume from {count}: {self._start} are acknowledged, {self.end} were "
                 "sent, and a message arrives whole or not at all"
             )
-        return [frame for end, frame in frames if end > count]
+
+    def after(self, count: int) -> list[bytes]:
+        """What to send again to a peer that has had `count`."""
+        self.check(count)
+        kept = [frame for end, _, frame in self._frames.copy() if end > count]
+        return [frame() if callable(frame) else frame for frame in kept]
 
     def clear(self) -> None:
         self.acknowledge(self.end)

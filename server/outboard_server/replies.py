@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from outboard_proto import errors, framing
 from outboard_proto.framing import Array, Data
+from outboard_proto.replay import REPLAY_BYTES
 from outboard_proto.v1.outboard_pb2 import Empty, Replies, Reply
 
 _MAX_QUEUED = 1024
@@ -16,12 +18,18 @@ _TOO_MUCH_QUEUED = (
     f"more than {MAX_QUEUED_BYTES} bytes of replies are waiting for this client; "
     "fetch fewer arrays at a time"
 )
+# A chunk with this much behind it is acknowledged before `stream` returns. So the array itself can
+# serve for a replay, and the next frame can take this one's memory while that is in the cache.
+_LENDING_BYTES = REPLAY_BYTES + 2 * framing.CHUNK_BYTES
 
 
 class ReplyStream:
-    """`send` blocks while the client is too far behind, which holds up that session alone."""
+    """`send` blocks while the client is too far behind, which holds up that session alone.
 
-    def __init__(self, send: Callable[[bytes], None]) -> None:
+    It takes a frame and, at times, a `Remake` of it.
+    """
+
+    def __init__(self, send: Callable[..., None]) -> None:
         self.acknowledged = 0
         self.is_full = False
         """Whether to flush before posting more."""
@@ -29,6 +37,7 @@ class ReplyStream:
         self._queue: deque[tuple[Reply, Data]] = deque()
         self._queued_bytes = 0
         self._must_report = False
+        self._lent: Data | None = None
         self._counting = threading.Lock()
         self._sending = threading.Lock()
         self._closed = False
@@ -44,9 +53,12 @@ class ReplyStream:
 
     def stream(self, reply: Reply, arrays: Sequence[Array]) -> None:
         """As `post`, for arrays of any size. It blocks, so hold no lock."""
+        left = sum(array.nbytes for array in arrays)
         for part, data in framing.split(reply, arrays):
             if self._closed:
                 return
+            left -= len(data)
+            self._lent = data if left > _LENDING_BYTES else None
             fills = self._queued_bytes + len(data) >= framing.CHUNK_BYTES
             self._add(part, data if fills else bytes(data))
             if fills or self.is_full:
@@ -88,7 +100,7 @@ class ReplyStream:
                 self._sending.release()
 
     def close(self) -> None:
-        self._closed = True
+        self._closed, self._lent = True, None
 
     def _send_frame(self) -> None:
         self._must_report = self.is_full = False
@@ -104,5 +116,10 @@ class ReplyStream:
                     self._queued_bytes -= len(piece)
         if self._queue:
             self._note_fullness()
-        if not self._closed:
+        if self._closed:
+            self._lent = None
+        elif len(data) == 1 and data[0] is self._lent:
+            remake = functools.partial(framing.encode, frame, data)
+            self._send(remake(), remake)
+        else:
             self._send(framing.encode(frame, data))

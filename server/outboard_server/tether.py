@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from outboard_proto import framing
 from outboard_proto.errors import Error, InvalidArgument
-from outboard_proto.replay import Backlog, Replay
+from outboard_proto.replay import Backlog, Remake, Replay
 from outboard_proto.v1.outboard_pb2 import Batch, Replies, Resume, Welcome
 from outboard_server.link import Link
 
@@ -62,7 +62,7 @@ class Tether:
         with self._lock:
             if self.is_over or request.attempt <= self._attempt:
                 return False
-            self._replay.after(request.received)  # which checks it
+            self._replay.check(request.received)
             self._replay.acknowledge(request.received)
             old, self._link, self._outlet = self._link, link, None
             self.latest, self._attempt = link, request.attempt
@@ -88,7 +88,7 @@ class Tether:
                 if not frames:
                     self._outlet = link
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: bytes, remake: Remake | None = None) -> None:
         """For one thread at a time. Blocks while the client is too far behind, lost or not."""
         replay = self._replay
         if replay.is_full():
@@ -96,7 +96,7 @@ class Tether:
         with self._lock:
             link = self._outlet
             if (self._can_resume or link is None) and not self.is_over:
-                replay.add(replay.end + 1, frame)
+                replay.add(replay.end + 1, frame, remake)
         if link is not None:
             link.send(frame)
 

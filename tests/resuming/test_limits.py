@@ -79,7 +79,12 @@ def test_our_client_splits_a_large_batch_and_refuses_a_large_command(server):
 
     with contextlib.closing(CommandStream(server.address)) as stream:
         with pytest.raises(errors.ResourceExhausted, match=f"limit of {MAX_COMMAND_BYTES}"):
-            stream.send(padded(MAX_COMMAND_BYTES))
+            stream.request(padded(MAX_COMMAND_BYTES))
+        huge = padded(framing.MAX_FRAME_BYTES)
+        huge.id = stream.new_ids()
+        stream.send(huge)
+        with pytest.raises(errors.ResourceExhausted, match=f"limit of {MAX_COMMAND_BYTES}"):
+            stream.request(Command(fetch={"tensor": huge.id}))
         id, spec = stream.new_ids(), TensorSpec([2], "uint8").to_wire()
         upload = Command(id=id, data_size=2, upload={"spec": spec})
         items = [(padded(33 << 20), b""), (upload, b"\1\2"), (padded(33 << 20), b"")]

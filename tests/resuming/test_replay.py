@@ -86,7 +86,7 @@ class Conversation(RuleBasedStateMachine):
     @invariant()
     def what_is_kept_is_bounded(self):
         for replay in (self.batches, self.replies):
-            kept = sum(len(frame) + FRAME_OVERHEAD for _, frame in replay._frames)
+            kept = sum(len(frame) + FRAME_OVERHEAD for *_, frame in replay._frames)
             assert kept < LIMIT + LARGEST + FRAME_OVERHEAD
             assert replay.is_full() == (kept >= LIMIT)
 

@@ -43,7 +43,10 @@ class Session:
             if command.id == BLOCK:
                 self.let_go.wait()
         if command.id == FLOOD:
-            self.replies.stream(Reply(id=FLOOD), [np.zeros(3 * REPLAY_BYTES, np.uint8)])
+            array = np.ones(3 * REPLAY_BYTES, np.uint8)
+            self.replies.stream(Reply(id=FLOOD), [array])
+            array[:] = 0  # as a donation might
+            self.let_go.set()
         else:
             self.replies.post_outcome(command.id)
 
@@ -89,6 +92,9 @@ class Link:
 
     def hear(self):
         return framing.decode(Replies, self.down.get(timeout=30))[0]
+
+    def hear_data(self):
+        return bytes(framing.decode(Replies, self.down.get(timeout=30))[1])
 
     def answers(self):
         return [reply.id for reply in self.hear().replies]
@@ -267,6 +273,19 @@ def test_a_client_that_never_acknowledges_holds_up_only_itself_in_bounded_memory
     eventually(lambda: link.is_over)
     assert isinstance(link.reason, errors.ResourceExhausted)
     assert (link.down.qsize(), link.session.taken) == (frames, [FLOOD])
+
+
+def test_a_replay_never_reads_an_array_that_has_been_handed_back(host):
+    link, frames = host.open(), 3 * REPLAY_BYTES // framing.CHUNK_BYTES
+    link.say(FLOOD)
+    last = frames - REPLAY_BYTES // framing.CHUNK_BYTES  # the least that lets the stream end
+    for received in range(1, last + 1):
+        link.hear()
+        link.say(received=received)
+    host.let_go.wait()
+    again = host.resume(link, received=last)
+    for _ in range(frames - last):
+        assert again.hear_data() == b"\1" * framing.CHUNK_BYTES
 
 
 def test_replies_that_come_due_together_are_bounded(monkeypatch):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from outboard_proto import framing
-from outboard_proto.errors import ResourceExhausted
+from outboard_proto import errors, framing
 from outboard_proto.replay import Receipts
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Empty
+from outboard_proto.v1.transfers_pb2 import Fail
 
 MAX_COMMANDS = 256
 MAX_RELEASES = 1 << 16
@@ -53,17 +53,24 @@ class OpenBatch:
         return framing.encode(self._batch, self._pieces)
 
     def one_by_one(self) -> Iterator[tuple[int, bytes]]:
-        """For a batch that is too large: each command's own frame, and the count after it."""
+        """For a batch that is too large: each command's own frame, and the count after it.
+
+        A command that is too large by itself fails its result.
+        """
         pairs = framing.with_data(self._commands, memoryview(b"".join(self._pieces)))
         for end, (command, data) in enumerate(pairs, self._batch.sequence + 1):
             frame = framing.encode(Batch(commands=[command]), [data])
             if len(frame) > framing.MAX_FRAME_BYTES:
-                raise too_large(command.ByteSize())
+                if command.execute.completion:  # which no other command would answer
+                    raise too_large(command)
+                fail = Fail(failure=errors.to_wire(too_large(command)))
+                stand_in = Command(id=command.id, release=command.release, fail=fail)
+                frame = framing.encode(Batch(commands=[stand_in]))
             yield end, frame
 
 
-def too_large(size: int) -> ResourceExhausted:
-    return ResourceExhausted(
-        f"a command has {size} bytes apart from its arrays, past the limit of {MAX_COMMAND_BYTES}; "
-        "pass large values as tensors"
+def too_large(command: Command) -> errors.Error:
+    return errors.ResourceExhausted(
+        f"a command has {command.ByteSize()} bytes apart from its arrays, past the limit of "
+        f"{MAX_COMMAND_BYTES}; pass large values as tensors"
     )

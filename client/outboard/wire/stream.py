@@ -101,10 +101,11 @@ class CommandStream:
         """
         self.check()
         awaited = receiver is not None or command.id >= framing.FIRST_SERVER_ID
-        if (size := command.ByteSize()) > MAX_COMMAND_BYTES:
-            raise too_large(size)
+        # Measuring would slow dispatch, so the others are left to `OpenBatch.one_by_one`.
+        if awaited and command.ByteSize() > MAX_COMMAND_BYTES:
+            raise too_large(command)
         if not arrays:
-            self.outbox.put((command, b"", receiver, self.window.ticket(1, size, wait)), awaited)
+            self.outbox.put((command, b"", receiver, self.window.ticket(1, 0, wait)), awaited)
         else:
             for part, data in framing.split(command, arrays):
                 limit = STREAMING_BYTES if command.more_size > WINDOW_BYTES else WINDOW_BYTES
