@@ -173,6 +173,21 @@ def test_a_far_server_that_restarts_or_stops_is_not_waited_for(tmp_path, far_awa
                 (y + y).numpy()
 
 
+@pytest.mark.slow
+def test_tls_resumes_but_not_with_a_server_that_has_another_key(tmp_path, far_away):
+    (tmp_path / "new").mkdir()
+    with Server(tmp_path, "--tls") as first, Proxy(first.address) as proxy:
+        s = outboard.connect(proxy.address)
+        x = s.tensor(np.arange(3))
+        proxy.cut()
+        assert (x + x).numpy().tolist() == [0, 2, 4]
+        with proxy.outage():
+            first.stop()
+            second = Server(tmp_path / "new", "--tls", listen=str(first.parsed))
+        with second, s, pytest.raises(outboard.Unauthenticated, match=r"arrays are gone.*pin"):
+            x.numpy()
+
+
 @pytest.mark.parametrize("ending", ["", "1 / 0"])
 def test_an_exit_frees_a_far_session_after_the_last_exit_handler(server, ending):
     code = f"""
@@ -225,6 +240,8 @@ def test_ctrl_c_and_an_exit_during_a_pause(server, proxy):
             x.item()
         except KeyboardInterrupt:
             input("interrupted\\n")
+        outboard.use(os.environ["OUTBOARD_ADDRESS"])  # which keeps a session that can resume
+        assert x.device.client is jax.devices()[0].client
         input(f"{x.item()}\\n")
         say(x)  # JAX waits for this at exit
     """

@@ -75,6 +75,7 @@ def train_with_ops(server, address):
                 yield seen.hexdigest()
         finally:
             w.delete()
+            s.sync()  # closing a generator, like Ctrl-C, closes the session without one
 
 
 def compare(server, train, cuts, after_each_step=lambda cuts: None):

@@ -310,4 +310,4 @@ def _cause(ending: LinkEnded | None) -> str:
 
 
 def _program_has_ended() -> bool:
-    return not any(thread.is_alive() and not thread.daemon for thread in threading.enumerate())
+    return not any(not thread.daemon and thread.is_alive() for thread in threading.enumerate())
