@@ -13,8 +13,8 @@ from servers import SERVER_PYTHON
 
 @contextlib.contextmanager
 def using(server):
-    """Yields the plugin's stream. Afterwards JAX is local again."""
-    outboard.use(server.address)
+    """Takes a server or an address, and yields the plugin's stream. Then JAX is local again."""
+    outboard.use(getattr(server, "address", server))
     stream = backend.server.client.stream
     try:
         yield stream

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from outboard.notebook import use
+from outboard.sharing import attach, publish, unpublish
 from outboard_proto.errors import (
     Aborted,
     AlreadyExists,
@@ -100,6 +101,9 @@ __all__ = [
     "Unknown",
     "Variable",
     "__version__",
+    "attach",
     "connect",
+    "publish",
+    "unpublish",
     "use",
 ]

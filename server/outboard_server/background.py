@@ -35,6 +35,10 @@ class Background:
                 self._lanes[lane] = deque([task])
                 self._pool.submit(self._drain, lane)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._lanes)
+
     def close(self) -> None:
         """Drop the tasks that have not begun."""
         with self._lock:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from outboard_proto import versions
-from outboard_proto.v1.status_pb2 import ServerStatus
+from outboard_proto.v1.status_pb2 import ServerStatus, TokenStatus
 from outboard_server.compiler import Compiler
 from outboard_server.eager import SharedOps
+from outboard_server.memory.pools import Pools
 from outboard_server.roster import Roster
+from outboard_server.scheduling.dispatcher import Dispatcher
 from outboard_server.settings import Settings
 from outboard_server.tokens import TokenBook
+from outboard_server.vitals import Vitals
 from outboard_server.xla.backend import Backend
 
 
@@ -18,20 +21,41 @@ class Host:
         self.settings = settings
         self.tokens = tokens
         self.compiler = Compiler(backend, settings)
-        self.ops = SharedOps(self, settings.data_dir)
+        self.pools = Pools(backend, settings)
+        self.dispatcher = Dispatcher(backend.devices, runs_in_order=backend.platform != "cpu")
+        self.ops = SharedOps(self)
+        self.vitals = Vitals(self)
         self.roster = Roster(self)
         self.sharded_launches = 0
 
     def status(self) -> ServerStatus:
         """Of every session, whatever its token."""
         sessions, executions = self.roster.status()
+        pools, tokens = self.pools.status(), self._token_status()
         return ServerStatus(
             outboard_version=versions.OUTBOARD,
             jaxlib_version=self.backend.jaxlib_version,
             platform=self.backend.platform,
             devices=self.backend.description.devices,
-            bytes_in_use=self.ops.device_bytes() + sum(each.bytes_in_use for each in sessions),
+            bytes_in_use=sum(pool.bytes_in_use for pool in pools),
+            bytes_swapped=sum(token.bytes_swapped for token in tokens),
+            pools=pools,
+            tokens=tokens,
             compilations=self.compiler.compilations,
             executions=executions,
             sessions=sessions,
         )
+
+    def _token_status(self) -> list[TokenStatus]:
+        seconds = self.dispatcher.seconds_by_token()
+        with self.pools.lock:
+            return [
+                TokenStatus(
+                    name=name,
+                    bytes_in_use=max(sum(each.bytes_in_use for each in tenant.accounts), 0),
+                    bytes_swapped=sum(sum(each.swapped) for each in tenant.accounts),
+                    device_seconds=seconds.get(name, 0),
+                )
+                for name, tenant in self.pools.ledger.tenants.items()
+                if len(tenant.accounts) > 1 or tenant.estate.holdings
+            ]

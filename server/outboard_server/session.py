@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
-from outboard_proto.errors import Unimplemented
+from outboard_proto.errors import Cancelled, Unimplemented
 from outboard_proto.v1.memory_pb2 import Credit
 from outboard_proto.v1.outboard_pb2 import Command, Hello
 from outboard_proto.v1.status_pb2 import SessionStatus
 from outboard_server.background import Background
+from outboard_server.commands.credit import CreditCommands
 from outboard_server.commands.devices import DeviceCommands
 from outboard_server.commands.downloads import DownloadCommands
 from outboard_server.commands.programs import ProgramCommands
 from outboard_server.commands.uploads import UploadCommands
 from outboard_server.eager import OpCommands
+from outboard_server.launcher import Launcher
+from outboard_server.memory.space import Space
 from outboard_server.replies import ReplyStream
 from outboard_server.rights import Token
-from outboard_server.store import TensorStore
-from outboard_server.usage import DeviceClock
 
 if TYPE_CHECKING:
     from outboard_server.host import Host
@@ -52,30 +55,45 @@ class Session:
         self.host = host
         self.backend = host.backend
         self.lock = threading.Lock()
-        self.store = TensorStore()
+        self.space = Space(self)
+        self.store = self.space.store
         self.replies = replies
         self.background = Background(self.backend.isolate_thread, self.catch_up, on_fault)
-        self.clock = DeviceClock(self.backend, self.background)
-        self.executions = 0
+        self.launcher = Launcher(self)
+        self._active_at = time.monotonic()
+        self._executions_seen = 0
         self.closed = False
-        self.is_lost = False
-        """Whether it is waiting for its client to come back."""
 
         self.uploads = UploadCommands(self)
         self.downloads = DownloadCommands(self)
         self.programs = ProgramCommands(self)
         self.ops = OpCommands(self)
+        self._credit = CreditCommands(self)
         self._handlers: dict[str | None, Handler] = {
             "nothing": lambda command, data: None,
             **self.uploads.handlers,
             **self.downloads.handlers,
             **self.programs.handlers,
             **self.ops.handlers,
+            **self._credit.handlers,
             **DeviceCommands(self).handlers,
         }
 
     def first_credit(self) -> Credit:
-        return Credit()
+        return self._credit.first()
+
+    @property
+    def executions(self) -> int:
+        return self.launcher.executions
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is waiting for its client to come back."""
+        return self.space.resident.is_lost
+
+    @is_lost.setter
+    def is_lost(self, value: bool) -> None:
+        self.space.resident.is_lost = value
 
     def take(self, command: Command, data: memoryview) -> None:
         """May block for long: until the device is free, or has room, or has run a program."""
@@ -91,10 +109,43 @@ class Session:
 
     def catch_up(self) -> None:
         """What any thread does when it has run out of work for now."""
-        self.clock.check()
         self.replies.flush()
+        self._active_at = time.monotonic()
+        if self._executions_seen != self.launcher.executions:
+            self._executions_seen = self.launcher.executions
+            self.space.resident.last_used = self._active_at
         self.store.trifles.clear()
         self.backend.free_host_memory()
+
+    def flush_soon(self) -> None:
+        """Have another thread send the replies, since sending may block."""
+        if self.replies.has_news:
+            self.background.submit(self.replies.flush, "replies")
+
+    def later(self, step: Callable[[], None], lane: Hashable = None) -> None:
+        """Take a step in the background, under the lock, unless the session has ended by then."""
+
+        def task() -> None:
+            with self.lock:
+                if not self.closed:
+                    step()
+
+        self.background.submit(task, lane)
+
+    @contextlib.contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """For a holder of the lock that must wait. The session may have ended when it returns."""
+        self.flush_soon()
+        self.lock.release()
+        try:
+            yield
+        finally:
+            self.lock.acquire()
+        self.check_open()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Cancelled("the session has ended")
 
     def _release(self, ids: list[int]) -> None:
         self.uploads.release(ids)
@@ -108,6 +159,7 @@ class Session:
         self.replies.close()
         self.programs.callbacks.close()
         self.background.close()
+        self.launcher.close()
 
     def close(self) -> None:
         self.interrupt()
@@ -116,16 +168,29 @@ class Session:
             self.programs.clear()
             self.ops.clear()
             self.store.clear()
+            self.space.close()
         self.backend.free_host_memory()
 
     def status(self) -> SessionStatus:
+        account, resident, waits_for = self.space.account, self.space.resident, ""
+        if self.host.dispatcher.is_waiting(self.launcher.party):
+            waits_for = "device"
+        elif any(claim.resident is resident for claim in self.host.pools.line.waiting[:]):
+            waits_for = "memory"
+        queued = len(resident.flights) + max(self.store.job_count, bool(waits_for))
+        is_busy = resident.under_way or waits_for or self.background.is_busy or self.lock.locked()
         return SessionStatus(
             id=self.id,
             name=self.hello.name[:MAX_NAME_LENGTH],
             token=self.token.name,
             is_lost=self.is_lost,
-            bytes_in_use=self.store.device_bytes,
+            bytes_in_use=account.bytes_in_use,
+            bytes_swapped=sum(account.swapped),
+            quota=account.least_quota,
             tensors=len(self.store),
             executions=self.executions,
-            device_seconds=self.clock.seconds,
+            device_seconds=self.launcher.seconds,
+            queued=queued,
+            waits_for=waits_for,
+            idle_seconds=0 if is_busy else time.monotonic() - self._active_at,
         )

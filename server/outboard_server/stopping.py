@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from outboard_proto.errors import Error, Unavailable
-from outboard_proto.v1.status_pb2 import SessionStatus
 
 if TYPE_CHECKING:
     from outboard_server.host import Host
@@ -27,14 +26,15 @@ def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> 
     `is_cut_short` waits for as long as it is told to, unless the server must stop at once.
     """
     host.roster.refusal = Unavailable("the server is stopping, and takes no new sessions")
-    started = last_work = time.monotonic()
+    started = time.monotonic()
     status = host.status()
     if seconds and status.sessions:
         _log.info("stopping: running work has %g s to finish; a second signal stops it", seconds)
     reason = "the server was stopped"
     while sessions := [session for session in status.sessions if not session.is_lost]:
         now = time.monotonic()
-        if now - last_work >= QUIET_SECONDS and not any(map(_is_busy, sessions)):
+        is_quiet = all(session.idle_seconds >= QUIET_SECONDS for session in sessions)
+        if is_quiet and now - started >= QUIET_SECONDS:
             break
         if now - started >= seconds:
             if seconds:
@@ -42,9 +42,7 @@ def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> 
             break
         if is_cut_short(min(_LOOK_SECONDS, started + seconds - now)):
             break
-        executions, status = status.executions, host.status()
-        if status.executions != executions:
-            last_work = time.monotonic()
+        status = host.status()
     end_sessions(host, Unavailable(reason))
 
 
@@ -58,7 +56,3 @@ def finish(step: Callable[[], object]) -> None:
     thread = threading.Thread(None, step, "outboard-stopping", daemon=True)
     thread.start()
     thread.join(_STEP_SECONDS)
-
-
-def _is_busy(session: SessionStatus) -> bool:
-    return session.queued > 0 or 0 < session.idle_seconds < QUIET_SECONDS

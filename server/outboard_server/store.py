@@ -5,6 +5,7 @@ The store does no I/O and takes no lock; its owner calls it from one thread at a
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from outboard_server.tensors import (
     RELEASED,
     UNKNOWN,
     Buffer,
+    Storage,
     Tensor,
     TensorType,
 )
@@ -40,7 +42,7 @@ class Job:
     input fails, the job never starts and its outputs fail with the same error.
     """
 
-    inputs: Sequence[Tensor]
+    inputs: list[Tensor]
     outputs: Sequence[Tensor]
     start: Callable[[Job], None]
     on_failure: Callable[[Error], None] | None = None
@@ -54,8 +56,12 @@ class Job:
 
 
 class TensorStore:
-    def __init__(self) -> None:
-        self.device_bytes = 0
+    def __init__(
+        self, own_bytes: list[int], hold: Callable[[Storage], None], drop: Callable[[Storage], None]
+    ) -> None:
+        """It counts its tensors' own buffers in `own_bytes`, by pool, and reports storages."""
+        self._own_bytes = own_bytes
+        self._hold_storage, self._drop_storage = hold, drop
         self.trifles: list[Buffer] = []
         """Released buffers that are too small to matter, for the owner to free when it has time."""
         self._tensors: dict[int, Tensor] = {}
@@ -81,8 +87,68 @@ class TensorStore:
     ) -> None:
         """Make tensors from buffers, with the buffers' own types."""
         self._add(ids, map(Tensor, types, buffers))
+        own_bytes = self._own_bytes
         for type in types:
-            self.device_bytes += type.device_bytes
+            own_bytes[type.pool] += type.nbytes
+
+    def adopt_shared(self, id: int, storage: Storage) -> None:
+        self._add([id], [Tensor.of(storage)])
+        self._hold_storage(storage)
+
+    def hold_for(self, job: Job, type: TensorType, buffer: Buffer) -> Tensor:
+        """Make a tensor with no id, which lasts as long as a job that has started."""
+        tensor = Tensor(type)
+        self._attach(tensor, type, buffer)
+        job.inputs.append(tensor)
+        return tensor
+
+    def share(self, tensor: Tensor) -> Storage:
+        """Let others hold a ready tensor's buffer. It is never donated again."""
+        storage = self.lend(tensor)
+        storage.is_shared = True
+        return storage
+
+    def lend(self, tensor: Tensor) -> Storage:
+        """Put a ready tensor's buffer where another thread can move it off the device."""
+        if (storage := tensor.storage) is None:
+            type = tensor.type
+            tensor.keep_in(storage := Storage(type, tensor.buffer, is_shared=False))
+            self._hold_storage(storage)
+            self._own_bytes[type.pool] -= type.nbytes
+        return storage
+
+    def take_back(self, tensor: Tensor) -> None:
+        """End the loan of a tensor whose storage is pinned, unless it has been shared since."""
+        storage = tensor.storage
+        if (
+            storage is not None
+            and not (storage.is_shared or storage.is_leaving)
+            and storage.pins == 1
+        ):
+            tensor.buffer, tensor.storage = storage.contents, None
+            storage.contents = None
+            self._own_bytes[tensor.type.pool] += tensor.type.nbytes
+            self._drop_storage(storage)
+
+    def sole_holders(self, pool: int) -> set[Tensor]:
+        """The tensors that have a buffer of their own in a pool."""
+        inputs = (tensor for job in self._jobs for tensor in job.inputs)
+        return {
+            tensor
+            for tensor in itertools.chain(self._tensors.values(), inputs)
+            if tensor.state is READY
+            and not tensor.storage
+            and tensor.type.pool == pool
+            and tensor.type.nbytes
+        }
+
+    @property
+    def job_count(self) -> int:
+        return len(self._jobs)
+
+    def has_jobs_under_way(self) -> bool:
+        """Whether some job will end, and let go of its inputs, with no more from the client."""
+        return any(job.started for job in self._jobs)
 
     def declare(self, ids: Sequence[int], types: Iterable[TensorType]) -> list[Tensor]:
         """Make pending tensors, for a job to fill."""
@@ -112,6 +178,12 @@ class TensorStore:
         self._promised.remove(id)
         self._attach(tensor, type, buffer)
         self._run()
+
+    def redeem(self, id: int) -> Tensor:
+        """Take over a promise, for a job to keep."""
+        tensor = self.promised(id)
+        self._promised.remove(id)
+        return tensor
 
     def fail(self, id: int, error: Error) -> None:
         """Fail a promised tensor. Any other keeps its state."""
@@ -150,6 +222,7 @@ class TensorStore:
     def finish(
         self, job: Job, types: Sequence[TensorType] = (), buffers: Sequence[Buffer] = ()
     ) -> None:
+        """A buffer may be a `Storage`."""
         if job.ended:
             return
         try:
@@ -196,7 +269,11 @@ class TensorStore:
     def _attach(self, tensor: Tensor, type: TensorType, buffer: Buffer) -> None:
         tensor.become(READY, buffer)
         tensor.type = type
-        self.device_bytes += type.device_bytes
+        if buffer.__class__ is Storage:
+            tensor.keep_in(buffer)
+            self._hold_storage(buffer)
+        else:
+            self._own_bytes[type.pool] += type.nbytes
         for job in tensor.waiters:
             job.missing -= 1
         self._runnable.extend(tensor.waiters)
@@ -216,9 +293,12 @@ class TensorStore:
         for tensor in tensors:
             tensor.holds -= 1
             if not tensor.holds:
-                if tensor.state is READY:
+                if tensor.storage is not None:
+                    self._drop_storage(tensor.storage)
+                    tensor.storage = None
+                elif tensor.state is READY:
                     type = tensor.type
-                    self.device_bytes -= type.device_bytes
+                    self._own_bytes[type.pool] -= type.nbytes
                     if type.nbytes <= _TRIFLE_BYTES:
                         self.trifles.append(tensor.buffer)
                 tensor.become(RELEASED)
@@ -227,7 +307,7 @@ class TensorStore:
         job.ended = True
         self._jobs.remove(job)
         self._drop(job.inputs)
-        job.inputs = job.outputs = ()
+        job.inputs, job.outputs = [], ()
         job.after = None
         if job.successor is not None:
             self._runnable.append(job.successor)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,6 +23,8 @@ from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import tensor_pb2
 
 if TYPE_CHECKING:
+    from outboard_proto.framing import Array
+    from outboard_server.memory.ledger import Account
     from outboard_server.store import Job
 
 Buffer: TypeAlias = Any
@@ -34,6 +37,8 @@ class Memory:
     device_id: int
     kind: str
     on_device: bool
+    pool: int
+    """What it is counted with. The last pool is the host's."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,6 +50,7 @@ class TensorType:
     nbytes: int = 0
     device_bytes: int = 0
     wire_spec: tensor_pb2.TensorSpec | None = None
+    pool: int = 0
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -53,10 +59,63 @@ def tensor_type(spec: TensorSpec | None, memory: Memory | None) -> TensorType:
     if spec is None or memory is None or not shapes.is_known(spec.shape):
         return TensorType(spec, memory)
     size = spec.nbytes
-    return TensorType(spec, memory, size, size if memory.on_device else 0, spec.to_wire())
+    return TensorType(
+        spec, memory, size, size if memory.on_device else 0, spec.to_wire(), memory.pool
+    )
 
 
 UNKNOWN = tensor_type(None, None)
+
+
+class Swapped:
+    """An array that is off its device. Any thread may read it."""
+
+    layout: object = None
+    """How it lay on the device, unless that was the default."""
+
+    def read(self) -> Array:
+        """May block on a disk."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raise the error of the program that should have computed it, if there was one."""
+
+
+class Storage:
+    """Keeps a buffer that tensors and variables share, or that may be off its device.
+
+    Its value never changes, and it is never donated. Any thread may read `contents`. All other
+    changes are the ledger's.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "contents",
+        "holders",
+        "is_leaving",
+        "is_resident",
+        "is_shared",
+        "last_used",
+        "payer",
+        "pins",
+        "type",
+    )
+
+    def __init__(
+        self, type: TensorType, contents: Buffer | Swapped, is_shared: bool = True
+    ) -> None:
+        self.type = type
+        self.contents = contents
+        self.is_shared = is_shared
+        """If not, it is only on loan from one tensor, which takes its buffer back."""
+        self.is_resident = not isinstance(contents, Swapped)
+        """Whether it has room on its device. Its contents may still be on their way."""
+        self.is_leaving = False
+        """Its buffer is being copied off the device."""
+        self.holders: dict[Account, None] = {}
+        self.payer: Account | None = None
+        self.pins = 0
+        self.last_used = -math.inf
 
 
 class State(enum.IntEnum):
@@ -71,8 +130,10 @@ _NEXT = ((READY, FAILED, RELEASED), (RELEASED,), (RELEASED,), ())
 
 
 class Tensor:
-    __slots__ = ("buffer", "error", "holds", "shared", "state", "type", "waiters")
+    __slots__ = ("buffer", "error", "holds", "state", "storage", "type", "waiters")
 
+    buffer: Buffer
+    """Absent while it has a storage, so that the usual case costs no test."""
     error: Error
     waiters: list[Job]
 
@@ -80,7 +141,7 @@ class Tensor:
         self.type = type
         self.buffer = buffer
         self.holds = 1  # its id, and each job that will read it
-        self.shared = False  # something outside the store uses the buffer: never donate it
+        self.storage: Storage | None = None
         if buffer is None:
             self.state = PENDING
             self.waiters = []
@@ -92,6 +153,26 @@ class Tensor:
             raise Internal(f"tensor {self.type.spec} cannot go from {self.state!r} to {state!r}")
         self.state = state
         self.buffer = buffer
+
+    @classmethod
+    def of(cls, storage: Storage) -> Tensor:
+        """A view that no store holds."""
+        tensor = cls(storage.type, storage)
+        tensor.keep_in(storage)
+        return tensor
+
+    def keep_in(self, storage: Storage) -> None:
+        self.storage = storage
+        del self.buffer
+
+    @property
+    def contents(self) -> Buffer | Swapped:
+        """Of a tensor that is ready."""
+        return self.buffer if self.storage is None else self.storage.contents
+
+    @property
+    def is_shared(self) -> bool:
+        return self.storage is not None and self.storage.is_shared
 
     @property
     def spec(self) -> TensorSpec:

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outboard import InvalidArgument
-from outboard.cli.quantities import format_duration, format_size, parse_duration, parse_size
+from outboard.cli.quantities import format_duration, parse_duration, parse_size
+from outboard_proto.sizes import format_size
 from servers import OUTBOARD, run_command
 
 SIZES = {

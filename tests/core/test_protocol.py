@@ -131,7 +131,7 @@ BAD_TENSORS = {
     "length below -1": lambda c: c.make(
         declare={"spec": {"dtype": 11, "shape": {"lengths": [-2]}}}
     ),
-    "the server has .* bytes of memory": lambda c: c.make(
+    "needs 4.0 EiB, but this session holds": lambda c: c.make(
         more_size=2**62, upload={"spec": TensorSpec([2**60], "float32").to_wire()}
     ),
     "no tensor has id 999": lambda c: c.add(c.put(1, 2), 999),

@@ -10,7 +10,17 @@ from outboard_proto.shapes import TensorSpec
 from outboard_server.store import Job, TensorStore
 from outboard_server.tensors import FAILED, PENDING, READY, RELEASED, UNKNOWN, Memory, tensor_type
 
-MEMORY = Memory(0, 0, "device", on_device=True)
+MEMORY = Memory(0, 0, "device", on_device=True, pool=0)
+
+
+class CountingStore(TensorStore):
+    def __init__(self):
+        self.own_bytes, self.held = [0, 0], []
+        super().__init__(self.own_bytes, self.held.append, self.held.remove)
+
+    @property
+    def device_bytes(self):
+        return self.own_bytes[0]
 
 
 def typed(shape, dtype="float32"):
@@ -35,7 +45,7 @@ def get(store, id):
 
 @pytest.fixture
 def store():
-    store = TensorStore()
+    store = CountingStore()
     yield store
     store.clear()
     assert (store.device_bytes, len(store)) == (0, 0)
@@ -135,7 +145,7 @@ class StoreAgainstModel(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.store, self.model, self.live, self.promised = TensorStore(), {}, [], []
+        self.store, self.model, self.live, self.promised = CountingStore(), {}, [], []
 
     def new(self, value):
         self.live.append(len(self.model))

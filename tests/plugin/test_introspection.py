@@ -34,15 +34,10 @@ def test_text_and_analyses(compiled):
 def test_device_facts():
     device = jax.devices()[0]
     assert {"device", "pinned_host"} <= {memory.kind for memory in device.addressable_memories()}
-    if PLATFORM == "cpu":
-        assert device.memory_stats() is None
-    else:
-        held = jax.device_put(np.ones(1 << 20, np.int8)).block_until_ready()
-        assert (
-            device.memory_stats()["bytes_limit"]
-            > device.memory_stats()["bytes_in_use"]
-            >= held.size
-        )
+    held = jax.device_put(np.ones(1 << 20, np.int8)).block_until_ready()
+    stats = device.memory_stats()
+    assert stats["bytes_limit"] > stats["peak_bytes_in_use"] >= stats["bytes_in_use"] >= held.size
+    if PLATFORM != "cpu":
         assert jax.devices("gpu") == jax.devices("cuda") == jax.devices()
         assert float(device.compute_capability) >= 7
         assert device.core_count > 0

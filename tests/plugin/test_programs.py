@@ -115,14 +115,17 @@ def test_a_compile_error_has_xlas_message_and_the_session_goes_on():
 
 def test_an_execution_error_reaches_only_its_dependants():
     healthy = jnp.ones(3)
-    failed = jax.jit(lambda x: jnp.broadcast_to(x[0], (2**46,)))(healthy)
+    failed = jax.jit(lambda x: jax.pure_callback(lambda _: 1 / 0, x, x))(healthy)
     dependant = jax.jit(lambda x: x[:2])(failed)
     for array in (failed, dependant):
-        with pytest.raises(
-            jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*[Oo]ut of memory"
-        ):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="division by zero"):
             array.block_until_ready()
     assert float(healthy.sum()) == 3
+
+
+def test_a_result_that_no_device_could_hold_is_refused_at_the_call():
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*needs 256.0 TiB"):
+        jax.jit(lambda x: jnp.broadcast_to(x[0], (2**46,)))(jnp.ones(3))
 
 
 def test_a_compile_option_that_names_a_file_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from outboard.cli import tokens
+from outboard.cli import tokens, variables
 from outboard.cli.run import run
 from outboard.cli.serve import serve
 from outboard.cli.status import evict, status
@@ -29,6 +29,7 @@ app.command()(status)
 app.command()(top)
 app.command()(evict)
 app.add_typer(tokens.app, name="token")
+app.add_typer(variables.app, name="variables")
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,9 +8,10 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from outboard.cli.output import Row, table
-from outboard.cli.quantities import format_duration, format_size
+from outboard.cli.quantities import format_duration
 from outboard.cli.text import counted, printable
 from outboard_proto.addresses import Address
+from outboard_proto.sizes import format_size
 from outboard_proto.v1.status_pb2 import PoolStatus, ServerStatus, SessionStatus, TokenStatus
 
 _NAMES = ("Name", "Token")

@@ -12,7 +12,6 @@ from fractions import Fraction
 from typing import Any
 
 import typer
-from rich.filesize import pick_unit_and_suffix
 
 from outboard_proto.errors import InvalidArgument
 
@@ -107,11 +106,6 @@ def _terms(text: str, units: Mapping[str, object]) -> list[tuple[Fraction, str]]
 def _refusal(text: str, kind: str, cause: ValueError, examples: str) -> InvalidArgument:
     shown = repr(text) if len(text) <= _MAX_LENGTH else "this"
     return InvalidArgument(f"{shown} is not a {kind}: {cause}; write it like {examples}")
-
-
-def format_size(size: int) -> str:
-    unit, suffix = pick_unit_and_suffix(size, ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"], 1024)
-    return f"{size} B" if unit == 1 else f"{size / unit:.1f} {suffix}"
 
 
 def format_duration(seconds: float) -> str:

@@ -48,6 +48,7 @@ class Checkpoint:
         """Returns at once. Damaged data fails the tensor."""
         session, spec = self._session, self.specs.get(name)
         device = session._device_id(device)
+        session._link.spend(device, spec.nbytes if spec else 0)
         kind = kind_of(spec) if spec else Kind(is_exact=False)
         tensor = RemoteTensor(session, session._stream.new_ids(), device, kind)
         request = ReadCheckpoint(

@@ -102,7 +102,10 @@ def run_eagerly(
     link = session._link
     if operation.has_effects:
         link.has_effects = True
-    stream.send(command)
+    if link.quota is None:
+        stream.send(command)
+    else:  # an op cannot be waited for while its input may need this very thread
+        link.quota.send_run(command, (key, device), device, may_wait=not link.pending)
     link.stride += OPERATION_BYTES
     if link.stride >= STRIDE_BYTES:
         link.pace(first if count else None)

@@ -31,6 +31,7 @@ class Link:
 
     def __init__(self, address: str | None) -> None:
         # Here, so that importing the package does not start gRPC.
+        from outboard.eager.quota import Quota
         from outboard.embedded import EmbeddedServer
         from outboard.wire.stream import CommandStream
 
@@ -53,6 +54,7 @@ class Link:
             if self._embedded:
                 self._embedded.stop()
             raise
+        self.quota = Quota(self.stream) if self.stream.welcome.credit.quota else None
         _open_links.add(self)
 
     def ask(self, id: int = 0, **request: Any) -> OpReply:
@@ -60,6 +62,11 @@ class Link:
 
     def tell(self, id: int, **request: Any) -> None:
         self.stream.send(Command(id=id, op=OpCommand(**request)))
+
+    def spend(self, device: int, added: int, scratch: int = 0) -> None:
+        """Raise `ResourceExhausted` if the command about to be sent would exceed a quota."""
+        if self.quota is not None:
+            self.quota.spend(device, added, scratch)
 
     def fail(self, id: int, error: Error) -> None:
         self.stream.send(Command(id=id, fail=Fail(failure=errors.to_wire(error))))

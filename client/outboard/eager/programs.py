@@ -47,6 +47,8 @@ class Program:
         self.output_specs = [TensorSpec.from_wire(output.spec) for output in compiled.outputs]
         self._kinds = list(map(kind_of, self.output_specs))
         self._donated = compiled.donated[:]
+        copies = sum(TensorSpec.from_wire(compiled.parameters[i]).nbytes for i in self._donated)
+        self._cost = compiled.bytes_added + copies, compiled.bytes_at_peak - compiled.bytes_added
         self._input_count = export.input_count if export else len(parameters)
         self._kept = export.kept if export else range(len(parameters))
         if len(self._kept) != len(parameters) or any(i >= self._input_count for i in self._kept):
@@ -86,6 +88,7 @@ class Program:
         ids = [x._id for x in inputs if isinstance(x, RemoteTensor) and x._session is session]
         if len(ids) < len(inputs):
             raise dispatch.foreign(self.name)
+        session._link.spend(device, *self._cost)
         first = session._stream.new_ids(len(self._kinds) or 1)
         outputs: list[Tensor] = [
             RemoteTensor(session, id, device, kind) for id, kind in enumerate(self._kinds, first)

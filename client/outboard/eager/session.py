@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import MappingProxyType, TracebackType
 from typing import Any, Self, TypeVar
 
-from outboard.eager import dispatch, hosts, operands, operations
+from outboard.eager import dispatch, hosts, operands, operations, publishing
 from outboard.eager.checkpoints import Checkpoint
 from outboard.eager.context import context
 from outboard.eager.devices import CustomDevice
@@ -25,6 +25,7 @@ from outboard.eager.programs import Program
 from outboard.eager.signatures import Signature
 from outboard.eager.tensors import PendingTensor, RemoteTensor, Tensor
 from outboard.eager.variables import Variable, VariableInfo
+from outboard.publishing import requests
 from outboard_proto.dtypes import DType
 from outboard_proto.errors import AlreadyExists, InvalidArgument, NotFound
 from outboard_proto.framing import Array
@@ -160,8 +161,13 @@ class Session:
         shape: Iterable[int | None] | None = None,
         value: Any = None,
         device: int | None = None,
+        owner: str = "",
     ) -> Variable:
-        """A handle. Its dtype defaults to that of `value`, which is assigned, or the stored one."""
+        """A handle. Its dtype defaults to that of `value`, which is assigned, or the stored one.
+
+        `owner` is the name of another token, whose shared container it reads.
+        """
+        check_text(owner)
         check_text(container)
         check_text("" if name is None else name)
         if value is not None:
@@ -169,22 +175,35 @@ class Session:
             dtype = value.dtype if dtype is None else dtype
             shape = value.spec.shape if shape is None else shape
             device = value.device if device is None else device
-        elif dtype is None and name and (found := self._list_variables(container, name)):
+        elif dtype is None and name and (found := self._list_variables(container, name, owner)):
             dtype, shape = (
                 found[0].declared.dtype,
                 found[0].declared.shape if shape is None else shape,
             )
             device = found[0].device if device is None else device
         spec = TensorSpec(shape, "float32" if dtype is None else dtype)
-        variable = Variable(self, name, container, spec, self._device_id(device))
+        variable = Variable(self, name, container, spec, self._device_id(device), owner)
         if value is not None:
             variable.assign(value)
         return variable
 
-    def variables(self, container: str | None = None) -> list[VariableInfo]:
-        """The server's named variables, in one container or in all."""
+    def variables(self, container: str | None = None, *, owner: str = "") -> list[VariableInfo]:
+        """This token's named variables, or those that `owner` shares, in one container or all."""
         check_text(container or "")
-        return self._list_variables(container, None)
+        return self._list_variables(container, None, check_text(owner))
+
+    def publish(self, name: str, tree: Any, *, share: bool = False, persist: bool = False) -> None:
+        """As `outboard.publish`, for tensors in dicts, lists and tuples."""
+        publishing.publish(self, name, tree, share, persist)
+
+    def attach(
+        self, name: str | os.PathLike[str], *, owner: str | None = None, checkpoint: bool = False
+    ) -> Any:
+        """As `outboard.attach`. It gives tensors, and a dict for each of JAX's custom nodes."""
+        return publishing.attach(self, name, owner, checkpoint)
+
+    def unpublish(self, name: str) -> None:
+        requests.delete(self._stream, requests.check_name(name))
 
     def checkpoint(self, path: str | os.PathLike[str]) -> Checkpoint:
         """Open a checkpoint under the server's --data-dir."""
@@ -208,8 +227,12 @@ class Session:
         device = ParallelDevice([self._place(component) for component in components])
         return self.register_device(device, name or f"parallel:{self._stream.new_ids()}")
 
-    def _list_variables(self, container: str | None, name: str | None) -> list[VariableInfo]:
-        reply = self._link.ask(list_variables=ListVariables(container=container, name=name))
+    def _list_variables(
+        self, container: str | None, name: str | None, owner: str
+    ) -> list[VariableInfo]:
+        reply = self._link.ask(
+            list_variables=ListVariables(container=container, name=name, owner=owner)
+        )
         found = map(VariableInfo.from_wire, reply.variables)
         return sorted(found, key=lambda info: (info.container, info.name))
 
@@ -263,6 +286,7 @@ class Session:
             with context.changed(scope=None, tapes=()):
                 return place.constant(array)
         spec, device = TensorSpec(array.shape, array.dtype), self._device_id(place)
+        self._link.spend(device, array.nbytes)
         tensor = RemoteTensor(self, self._stream.new_ids(), device, kind_of(spec))
         request = Upload(spec=spec.to_wire(), memory=self.devices.index(device))
         self._stream.send(Command(id=tensor._id, upload=request), [array])

@@ -182,6 +182,7 @@ class PendingTensor(RemoteTensor):
         array = hosts.to_array(value, hosts.dtype_for(value, self.dtype))
         spec = TensorSpec(array.shape, array.dtype)
         command = Command(attach=Attach(tensor=self._id, spec=spec.to_wire()))
+        self._session._link.spend(self.device, array.nbytes)
         self._session._stream.request(command, [array])
         self._session._link.pending.discard(self._id)
         self._kind = kind_of(spec)

@@ -45,14 +45,22 @@ class Variable(Operators):
     """Wherever a tensor is expected, a variable stands for its value at that moment."""
 
     def __init__(
-        self, session: Session, name: str | None, container: str, spec: TensorSpec, device: int
+        self,
+        session: Session,
+        name: str | None,
+        container: str,
+        spec: TensorSpec,
+        device: int,
+        owner: str,
     ) -> None:
         self.name, self.container, self.spec, self.device = name or None, container, spec, device
         self._session = session
         self._lease = Lease(session._link)
-        self._key: Hashable = (id(session), container, name or self._lease.id)
+        self._key: Hashable = (id(session), owner, container, name or self._lease.id)
         self._accesses: dict[int, Operation] = {}
-        request = OpenVariable(container=container, name=name, spec=spec.to_wire(), device=device)
+        request = OpenVariable(
+            container=container, name=name, spec=spec.to_wire(), device=device, owner=owner
+        )
         session._link.tell(self._lease.id, open_variable=request)
 
     def __repr__(self) -> str:

@@ -7,7 +7,10 @@ server is marked `blocking`, and is cancelled instead.
 from __future__ import annotations
 
 import ctypes
+import inspect
 import itertools
+import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +27,11 @@ from outboard_proto.v1.programs_pb2 import Compile
 
 _FORMATS = {b"mlir": Compile.FORMAT_MLIR, b"hlo": Compile.FORMAT_HLO}
 _OPTIMIZED_FORMAT = b"hlo_with_config"
+
+NO_POINTERS = (
+    "an Outboard array lives in the server's process, so it has no address in this one; "
+    "copy it with np.asarray(x), and copy host arrays in with jax.device_put"
+)
 
 Function = Callable[[Any], None]
 
@@ -56,6 +64,13 @@ _serialized: dict[int, bytes] = {}
 _serialized_keys = itertools.count(1)
 _free_serialized = ctypes.CFUNCTYPE(None, abi.pointer)(lambda key: _serialized.pop(key, None))
 _plugin_attributes = (0, 0)
+
+
+class _ThreadState(threading.local):
+    is_sharing = False
+
+
+_this_thread = _ThreadState()
 
 
 def _handles(*names: str, arguments: Any, blocking: bool = False) -> Callable[[Function], Function]:
@@ -161,14 +176,38 @@ def _default_layout(args: Any) -> None:
 @_handles("Device_MemoryStats", arguments=abi.MemoryStatsArgs, blocking=True)
 def _memory_stats(args: Any) -> None:
     client, id = _devices[args.device]
-    if client.platform.name == "cpu":  # jaxlib asks before every compile, so spare it the trip
-        raise errors.Unimplemented("the CPU keeps no memory statistics")
+    if _is_compiling():
+        # jaxlib asks before every compile, for an option that the server sets by itself.
+        raise errors.Unimplemented("a compile needs no memory statistics")
     reply, _ = client.stream.request(Command(get_memory_stats=GetMemoryStats(device_id=id)))
     stats = properties.from_wire(reply.properties)
     args.bytes_in_use = stats.get("bytes_in_use", 0)
     for name in abi.DEVICE_MEMORY_STATS:
         setattr(args, name, stats.get(name, 0))
         setattr(args, f"{name}_is_set", name in stats)
+
+
+def share(shard: Any) -> int:
+    """The id of a single-device array's buffer, which JAX lets out only in place of an address."""
+    try:
+        _this_thread.is_sharing = True
+        return int(shard.unsafe_buffer_pointer())
+    finally:
+        _this_thread.is_sharing = False
+
+
+@_handles("Buffer_UnsafePointer", arguments=abi.PointerArgs)
+def _pointer(args: Any) -> None:
+    if not _this_thread.is_sharing:
+        raise errors.Unimplemented(NO_POINTERS)
+    args.value = _edge.share(args.object)
+
+
+def _is_compiling() -> bool:
+    """Whether the Python function that has called into jaxlib is JAX's way to the compiler."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((frame for frame in frames if frame.f_globals is not globals()), None)
+    return caller is not None and caller.f_code.co_name.startswith("backend_compile")
 
 
 def _register(executable: RemoteExecutable) -> int:

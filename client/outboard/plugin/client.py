@@ -1,7 +1,7 @@
 """A PJRT_Client: one session with a server.
 
-The edge calls `pace` and `upload` on the host's thread, and the methods that make commands of its
-records on the sending thread.
+The edge calls `pace`, `top_up` and `upload` on the host's thread, and the methods that make
+commands of its records on the sending thread.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import contextlib
 import functools
 import math
 import re
+import threading
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from outboard.plugin.callbacks import Callbacks
 from outboard.plugin.channels import Channel
 from outboard.plugin.devices import Devices
 from outboard.plugin.receivers import Download, Settle
+from outboard.wire.credit import Credit
 from outboard.wire.outbox import Outgoing
 from outboard.wire.stream import CommandStream
 from outboard_proto import dtypes, errors
@@ -39,6 +42,8 @@ class RemoteClient:
         self.outbox = _edge.Outbox(_PACE_EVERY, _GATHER_SECONDS)
         self.outbox.client = self
         self.stream = CommandStream(address, self.outbox, jaxlib_version)
+        self._credit = Credit(self.stream, _edge.Purse(self.outbox))
+        self._stand_ins: dict[int, Callable[[int], Command]] = {}  # by thread
         self.platform = self.stream.welcome.platform
         self.devices = Devices(self.outbox, self.stream.welcome)
         self.callbacks = Callbacks(self.stream)
@@ -70,6 +75,22 @@ class RemoteClient:
             ticket = self.stream.window.ticket(commands, wait=not interrupted)
             self.outbox.put((None, b"", None, ticket), False)
 
+    def top_up(self, peak: int, executable: int, memory: int, interrupted: bool) -> None:
+        if interrupted:
+            raise errors.Cancelled("interrupted")
+        self._credit.top_up(
+            peak, **{"executable": executable} if executable else {"memory": memory}
+        )
+
+    @contextlib.contextmanager
+    def instead_of_uploading(self, command: Callable[[int], Command]) -> Iterator[None]:
+        """Inside, this thread's uploads send no data: `command(id)` gives them a shared buffer."""
+        try:
+            self._stand_ins[threading.get_ident()] = command
+            yield
+        finally:
+            self._stand_ins.pop(threading.get_ident(), None)
+
     def upload(
         self,
         id: int,
@@ -80,7 +101,8 @@ class RemoteClient:
         strides: list[int],
         minor_to_major: list[int] | None,
         interrupted: bool,
-    ) -> _edge.Pattern:
+    ) -> tuple[_edge.Pattern, bool]:
+        """Return what the new buffer is like, and whether it is shared."""
         spec, request, pattern, layout = self._upload_plan(dtype, shape, memory)
         if (
             minor_to_major
@@ -95,9 +117,14 @@ class RemoteClient:
             reason = errors.to_wire(errors.Cancelled("this array's upload was interrupted"))
             with contextlib.suppress(errors.Error):
                 self.stream.send(Command(id=id, fail=Fail(failure=reason)), wait=False)
+        elif self._stand_ins and (stand_in := self._stand_ins.get(threading.get_ident())):
+            self.stream.send(stand_in(id))
+            return pattern, True
         else:
-            self.stream.send(Command(id=id, upload=request), [_host_array(address, spec, strides)])
-        return pattern
+            array = _host_array(address, spec, strides)
+            self._credit.spend(array.nbytes, array.nbytes, memory=memory)
+            self.stream.send(Command(id=id, upload=request), [array])
+        return pattern, False
 
     def _plan_upload(
         self, dtype: int, shape: Shape, memory: int

@@ -103,7 +103,14 @@ class RemoteExecutable:
         for position in compiled.donated:
             donates[position] = True
         tracked = compiled.has_effects or compiled.callback_count > 0
-        self.handle.describe_execution(len(compiled.device_ids), patterns, bytes(donates), tracked)
+        self.handle.describe_execution(
+            len(compiled.device_ids),
+            patterns,
+            bytes(donates),
+            tracked,
+            compiled.bytes_added,
+            compiled.bytes_at_peak,
+        )
 
         stats = properties.from_wire(compiled.memory_stats)
         kinds = [output.memory_kind.encode() for output in outputs]

@@ -8,23 +8,18 @@ from collections.abc import Callable
 
 from outboard.plugin import _edge, abi
 from outboard.plugin.answers import GETTERS
-from outboard.plugin.calls import HANDLERS
+from outboard.plugin.calls import HANDLERS, NO_POINTERS
 from outboard_proto.errors import Unimplemented
 
-_NO_POINTERS = (
-    "an Outboard array lives in the server's process, so it has no address in this one; "
-    "copy it with np.asarray(x), and copy host arrays in with jax.device_put"
-)
 _NO_HANDLERS = (
     "an FFI handler must be loaded where the program runs; "
     "start the server with `outboard serve --ffi TARGET=LIBRARY:SYMBOL`"
 )
 _REASONS = {
-    "Buffer_UnsafePointer": _NO_POINTERS,
-    "Buffer_IncreaseExternalReferenceCount": _NO_POINTERS,
-    "Buffer_OpaqueDeviceMemoryDataPointer": _NO_POINTERS,
-    "Client_CreateViewOfDeviceBuffer": _NO_POINTERS,
-    "Client_DmaMap": _NO_POINTERS,
+    "Buffer_IncreaseExternalReferenceCount": NO_POINTERS,
+    "Buffer_OpaqueDeviceMemoryDataPointer": NO_POINTERS,
+    "Client_CreateViewOfDeviceBuffer": NO_POINTERS,
+    "Client_DmaMap": NO_POINTERS,
     "FFI_Register_Handler": _NO_HANDLERS,
     "FFI_Type_Register": _NO_HANDLERS,
 }

@@ -1,4 +1,5 @@
 from outboard_proto.v1 import operations_pb2 as _operations_pb2
+from outboard_proto.v1 import publications_pb2 as _publications_pb2
 from outboard_proto.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -10,10 +11,11 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OpCommand(_message.Message):
-    __slots__ = ("run", "open_variable", "read_checkpoint", "describe", "sync", "list_ops", "list_variables", "find_connected", "open_checkpoint", "get_progress", "show_function", "begin_trace", "trace_step")
+    __slots__ = ("run", "open_variable", "read_checkpoint", "read_published", "describe", "sync", "list_ops", "list_variables", "find_connected", "open_checkpoint", "get_progress", "show_function", "publish", "open_publication", "list_publications", "unpublish", "begin_trace", "trace_step")
     RUN_FIELD_NUMBER: _ClassVar[int]
     OPEN_VARIABLE_FIELD_NUMBER: _ClassVar[int]
     READ_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    READ_PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     SYNC_FIELD_NUMBER: _ClassVar[int]
     LIST_OPS_FIELD_NUMBER: _ClassVar[int]
@@ -22,11 +24,16 @@ class OpCommand(_message.Message):
     OPEN_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     GET_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     SHOW_FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    OPEN_PUBLICATION_FIELD_NUMBER: _ClassVar[int]
+    LIST_PUBLICATIONS_FIELD_NUMBER: _ClassVar[int]
+    UNPUBLISH_FIELD_NUMBER: _ClassVar[int]
     BEGIN_TRACE_FIELD_NUMBER: _ClassVar[int]
     TRACE_STEP_FIELD_NUMBER: _ClassVar[int]
     run: Run
     open_variable: OpenVariable
     read_checkpoint: ReadCheckpoint
+    read_published: _publications_pb2.ReadPublished
     describe: Describe
     sync: Sync
     list_ops: ListOps
@@ -35,12 +42,16 @@ class OpCommand(_message.Message):
     open_checkpoint: OpenCheckpoint
     get_progress: GetProgress
     show_function: ShowFunction
+    publish: _publications_pb2.Publish
+    open_publication: _publications_pb2.OpenPublication
+    list_publications: _publications_pb2.ListPublications
+    unpublish: _publications_pb2.Unpublish
     begin_trace: BeginTrace
     trace_step: TraceStep
-    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., open_variable: _Optional[_Union[OpenVariable, _Mapping]] = ..., read_checkpoint: _Optional[_Union[ReadCheckpoint, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., sync: _Optional[_Union[Sync, _Mapping]] = ..., list_ops: _Optional[_Union[ListOps, _Mapping]] = ..., list_variables: _Optional[_Union[ListVariables, _Mapping]] = ..., find_connected: _Optional[_Union[FindConnected, _Mapping]] = ..., open_checkpoint: _Optional[_Union[OpenCheckpoint, _Mapping]] = ..., get_progress: _Optional[_Union[GetProgress, _Mapping]] = ..., show_function: _Optional[_Union[ShowFunction, _Mapping]] = ..., begin_trace: _Optional[_Union[BeginTrace, _Mapping]] = ..., trace_step: _Optional[_Union[TraceStep, _Mapping]] = ...) -> None: ...
+    def __init__(self, run: _Optional[_Union[Run, _Mapping]] = ..., open_variable: _Optional[_Union[OpenVariable, _Mapping]] = ..., read_checkpoint: _Optional[_Union[ReadCheckpoint, _Mapping]] = ..., read_published: _Optional[_Union[_publications_pb2.ReadPublished, _Mapping]] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., sync: _Optional[_Union[Sync, _Mapping]] = ..., list_ops: _Optional[_Union[ListOps, _Mapping]] = ..., list_variables: _Optional[_Union[ListVariables, _Mapping]] = ..., find_connected: _Optional[_Union[FindConnected, _Mapping]] = ..., open_checkpoint: _Optional[_Union[OpenCheckpoint, _Mapping]] = ..., get_progress: _Optional[_Union[GetProgress, _Mapping]] = ..., show_function: _Optional[_Union[ShowFunction, _Mapping]] = ..., publish: _Optional[_Union[_publications_pb2.Publish, _Mapping]] = ..., open_publication: _Optional[_Union[_publications_pb2.OpenPublication, _Mapping]] = ..., list_publications: _Optional[_Union[_publications_pb2.ListPublications, _Mapping]] = ..., unpublish: _Optional[_Union[_publications_pb2.Unpublish, _Mapping]] = ..., begin_trace: _Optional[_Union[BeginTrace, _Mapping]] = ..., trace_step: _Optional[_Union[TraceStep, _Mapping]] = ...) -> None: ...
 
 class OpReply(_message.Message):
-    __slots__ = ("specs", "names", "positions", "failures", "signatures", "variables", "bytes_read", "draws", "text")
+    __slots__ = ("specs", "names", "positions", "failures", "signatures", "variables", "bytes_read", "draws", "text", "publications", "bytes_added", "bytes_at_peak")
     SPECS_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +61,9 @@ class OpReply(_message.Message):
     BYTES_READ_FIELD_NUMBER: _ClassVar[int]
     DRAWS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    PUBLICATIONS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_ADDED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_AT_PEAK_FIELD_NUMBER: _ClassVar[int]
     specs: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     names: _containers.RepeatedScalarFieldContainer[str]
     positions: _containers.RepeatedScalarFieldContainer[int]
@@ -59,15 +73,20 @@ class OpReply(_message.Message):
     bytes_read: int
     draws: bool
     text: str
-    def __init__(self, specs: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., names: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[_tensor_pb2.Failure, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_operations_pb2.OpSignature, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[StoredVariable, _Mapping]]] = ..., bytes_read: _Optional[int] = ..., draws: _Optional[bool] = ..., text: _Optional[str] = ...) -> None: ...
+    publications: _containers.RepeatedCompositeFieldContainer[_publications_pb2.Publication]
+    bytes_added: int
+    bytes_at_peak: int
+    def __init__(self, specs: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., names: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[_tensor_pb2.Failure, _Mapping]]] = ..., signatures: _Optional[_Iterable[_Union[_operations_pb2.OpSignature, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[StoredVariable, _Mapping]]] = ..., bytes_read: _Optional[int] = ..., draws: _Optional[bool] = ..., text: _Optional[str] = ..., publications: _Optional[_Iterable[_Union[_publications_pb2.Publication, _Mapping]]] = ..., bytes_added: _Optional[int] = ..., bytes_at_peak: _Optional[int] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("operation", "inputs")
+    __slots__ = ("operation", "inputs", "report")
     OPERATION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     operation: _operations_pb2.Operation
     inputs: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, operation: _Optional[_Union[_operations_pb2.Operation, _Mapping]] = ..., inputs: _Optional[_Iterable[int]] = ...) -> None: ...
+    report: bool
+    def __init__(self, operation: _Optional[_Union[_operations_pb2.Operation, _Mapping]] = ..., inputs: _Optional[_Iterable[int]] = ..., report: _Optional[bool] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("tensor", "need")
@@ -102,24 +121,28 @@ class FindConnected(_message.Message):
     def __init__(self, gradient: _Optional[_Union[_operations_pb2.Gradient, _Mapping]] = ..., dtypes: _Optional[_Iterable[_Union[_tensor_pb2.DType, str]]] = ...) -> None: ...
 
 class OpenVariable(_message.Message):
-    __slots__ = ("container", "name", "spec", "device")
+    __slots__ = ("container", "name", "spec", "device", "owner")
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     container: str
     name: str
     spec: _tensor_pb2.TensorSpec
     device: int
-    def __init__(self, container: _Optional[str] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., device: _Optional[int] = ...) -> None: ...
+    owner: str
+    def __init__(self, container: _Optional[str] = ..., name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., device: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ListVariables(_message.Message):
-    __slots__ = ("container", "name")
+    __slots__ = ("container", "name", "owner")
     CONTAINER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     container: str
     name: str
-    def __init__(self, container: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    owner: str
+    def __init__(self, container: _Optional[str] = ..., name: _Optional[str] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class StoredVariable(_message.Message):
     __slots__ = ("container", "name", "declared", "value", "device")

@@ -24,7 +24,7 @@ class Compile(_message.Message):
     def __init__(self, format: _Optional[_Union[Compile.Format, str]] = ..., options: _Optional[bytes] = ...) -> None: ...
 
 class Compiled(_message.Message):
-    __slots__ = ("name", "fingerprint", "device_ids", "replica_count", "partition_count", "parameters", "outputs", "donated", "memory_stats", "device_assignment", "has_effects", "callback_count")
+    __slots__ = ("name", "fingerprint", "device_ids", "replica_count", "partition_count", "parameters", "outputs", "donated", "memory_stats", "device_assignment", "has_effects", "callback_count", "bytes_added", "bytes_at_peak")
     class Output(_message.Message):
         __slots__ = ("spec", "memory_kind", "layout")
         SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,8 @@ class Compiled(_message.Message):
     DEVICE_ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     HAS_EFFECTS_FIELD_NUMBER: _ClassVar[int]
     CALLBACK_COUNT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_ADDED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_AT_PEAK_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: bytes
     device_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -58,7 +60,9 @@ class Compiled(_message.Message):
     device_assignment: bytes
     has_effects: bool
     callback_count: int
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., device_ids: _Optional[_Iterable[int]] = ..., replica_count: _Optional[int] = ..., partition_count: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Compiled.Output, _Mapping]]] = ..., donated: _Optional[_Iterable[int]] = ..., memory_stats: _Optional[_Union[_devices_pb2.Properties, _Mapping]] = ..., device_assignment: _Optional[bytes] = ..., has_effects: _Optional[bool] = ..., callback_count: _Optional[int] = ...) -> None: ...
+    bytes_added: int
+    bytes_at_peak: int
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[bytes] = ..., device_ids: _Optional[_Iterable[int]] = ..., replica_count: _Optional[int] = ..., partition_count: _Optional[int] = ..., parameters: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Compiled.Output, _Mapping]]] = ..., donated: _Optional[_Iterable[int]] = ..., memory_stats: _Optional[_Union[_devices_pb2.Properties, _Mapping]] = ..., device_assignment: _Optional[bytes] = ..., has_effects: _Optional[bool] = ..., callback_count: _Optional[int] = ..., bytes_added: _Optional[int] = ..., bytes_at_peak: _Optional[int] = ...) -> None: ...
 
 class Execute(_message.Message):
     __slots__ = ("executable", "inputs", "keep", "completion", "lane")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import difflib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -84,6 +84,11 @@ class Checkpoint:
     def spec(self, name: str) -> TensorSpec:
         """Like `specs[name]`, but its error says why there is no such tensor."""
         return self._find(name).spec
+
+    def identity(self, name: str) -> Hashable:
+        """Equal for tensors that lie in the same bytes of files that have not changed."""
+        stored = self._find(name)
+        return stored.spec, *((piece.file, piece.offset) for piece in stored.pieces)
 
     def read_into(self, name: str, out: Array, progress: Progress | None = None) -> None:
         """Fill `out`, which has the tensor's dtype and shape. Blocks on the disk.

@@ -17,7 +17,7 @@ from outboard_server.checkpoints.data_dir import File, quote
 MAX_JSON_BYTES = 100_000_000  # the format's own limit for a header
 
 # F6_E2M3 and F6_E3M2 are absent, since the format does not say how their bits are packed.
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -62,6 +62,13 @@ def read_file(file: File) -> Entries:
             f"but it holds {file.size - start}"
         )
     return entries
+
+
+def read_metadata(file: File) -> dict[str, str]:
+    metadata = _read_header(file)[0].get("__metadata__")
+    if not isinstance(metadata, dict) or not all(type(text) is str for text in metadata.values()):
+        raise file.damaged("it has no metadata of the kind that safetensors allows")
+    return metadata
 
 
 def read_shards(index: File) -> Entries:
@@ -114,9 +121,9 @@ def _parse_object(file: File, text: bytes) -> dict[str, Any]:
 def _entry(
     file: File, name: str, code: str, lengths: list[int], offset: int, size: int
 ) -> Stored | Unreadable:
-    if code not in _DTYPES:
+    if code not in DTYPES:
         return Unreadable(code)
-    spec = checked_spec(file, name, lengths, dtypes.parse(_DTYPES[code]))
+    spec = checked_spec(file, name, lengths, dtypes.parse(DTYPES[code]))
     nibbles = code == "F4"
     if spec.nbytes != (2 * size if nibbles else size):
         raise file.damaged(f"{quote(name)} is {spec}, which does not take {quote(size)} bytes")

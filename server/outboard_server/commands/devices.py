@@ -17,6 +17,7 @@ class DeviceCommands:
     def __init__(self, session: Session) -> None:
         self._backend = session.backend
         self._replies = session.replies
+        self._space = session.space
         self.handlers: dict[str | None, Handler] = {
             "get_memory_stats": self._get_memory_stats,
             "get_default_layout": self._get_default_layout,
@@ -24,7 +25,8 @@ class DeviceCommands:
 
     def _get_memory_stats(self, command: Command, _: memoryview) -> None:
         try:
-            stats = self._backend.memory_stats(command.get_memory_stats.device_id)
+            memory = self._backend.default_memory(command.get_memory_stats.device_id)
+            stats = self._space.memory_stats(memory.pool)
         except Error as error:
             self._replies.post_outcome(command.id, error)
         else:

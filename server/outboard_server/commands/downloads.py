@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from outboard_proto import framing
 from outboard_proto.errors import Error
+from outboard_proto.framing import Array
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_server.store import Job
 from outboard_server.tensors import READY, Buffer, Tensor, TensorType
@@ -23,6 +24,7 @@ class DownloadCommands:
         self._store = session.store
         self._backend = session.backend
         self._replies = session.replies
+        self._vitals = session.host.vitals
         self._background = session.background
         # Background threads remove entries without the session's lock.
         self._being_read: dict[object, Tensor] = {}
@@ -58,15 +60,15 @@ class DownloadCommands:
         self.when_ready(command.id, command.wait.tensor, self._confirm)
 
     def _download(self, id: int, tensor: Tensor) -> None:
-        buffer, type = tensor.buffer, tensor.type
+        buffer, type = tensor.contents, tensor.type
         is_large = type.nbytes > framing.CHUNK_BYTES
-        if not is_large and self._backend.is_computed(buffer):
-            self._send(id, type, buffer)
+        if not is_large and not self._replies.is_full and self._backend.is_computed(buffer):
+            self._send(id, type, buffer, self._replies.post)
             return
 
         def send() -> None:
             try:
-                self._send(id, type, buffer)
+                self._send(id, type, buffer, self._replies.stream)
             finally:
                 del self._being_read[key]
 
@@ -75,7 +77,9 @@ class DownloadCommands:
             send, buffer, "large downloads" if is_large else tensor.memory.device_id
         )
 
-    def _send(self, id: int, type: TensorType, buffer: Buffer) -> None:
+    def _send(
+        self, id: int, type: TensorType, buffer: Buffer, send: Callable[[Reply, list[Array]], None]
+    ) -> None:
         try:
             if type.nbytes:
                 arrays = [self._backend.read(buffer)]
@@ -83,19 +87,22 @@ class DownloadCommands:
                 arrays = []
                 self._backend.wait(buffer)
         except Error as error:
-            self._replies.post_outcome(id, error)
+            self._fail(id, error)
         else:
-            send = self._replies.stream if type.nbytes > framing.CHUNK_BYTES else self._replies.post
             send(Reply(id=id, array=type.wire_spec), arrays)
 
+    def _fail(self, id: int, error: Error) -> None:
+        self._replies.post_outcome(id, error)
+        self._vitals.check()
+
     def _confirm(self, id: int, tensor: Tensor) -> None:
-        buffer = tensor.buffer
+        buffer = tensor.contents
 
         def confirm() -> None:
             try:
                 self._backend.wait(buffer)
             except Error as error:
-                self._replies.post_outcome(id, error)
+                self._fail(id, error)
             else:
                 self._replies.post_outcome(id)
 

@@ -11,8 +11,17 @@ from outboard_proto.errors import Error, InvalidArgument, ResourceExhausted
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command
+from outboard_server.memory.ledger import Demand
 from outboard_server.store import Job, check_fit
-from outboard_server.tensors import UNKNOWN, TensorType, tensor_type
+from outboard_server.tensors import (
+    UNKNOWN,
+    Buffer,
+    Memory,
+    Swapped,
+    Tensor,
+    TensorType,
+    tensor_type,
+)
 
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
@@ -26,6 +35,7 @@ class UploadCommands:
         self._store = session.store
         self._backend = session.backend
         self._transfers = framing.Reassembly()
+        self._charged: dict[int, Demand] = {}  # of the arrays among the transfers
         self.handlers: dict[str | None, Handler] = {
             "chunk": self._chunk,
             "upload": self._upload,
@@ -47,10 +57,15 @@ class UploadCommands:
         array = self._backend.allocate(spec)
         self._transfers.begin(command.id, framing.bytes_of(array), data, lambda: then(array))
 
+    def copy(self, source: Tensor, memory: Memory) -> tuple[TensorType, Buffer]:
+        type = tensor_type(source.spec, memory)
+        build = functools.partial(self._backend.copy, memory=memory)
+        return type, self._session.space.make("a copy of an array", type, build, source)
+
     def release(self, ids: Sequence[int]) -> None:
         if self._transfers:
             for id in ids:
-                self._transfers.drop(id)
+                self._drop(id)
 
     def clear(self) -> None:
         self._transfers.clear()
@@ -58,13 +73,81 @@ class UploadCommands:
     def _chunk(self, command: Command, data: memoryview) -> None:
         self._transfers.add(command.id, data)
 
+    def _receive_array(
+        self,
+        command: Command,
+        data: memoryview,
+        type: TensorType,
+        target: int,
+        report: Callable[[Error | None], None],
+    ) -> None:
+        """Attach a command's data to a promised tensor. Nothing is allocated past a quota."""
+        assert type.spec is not None
+        id, space, store = command.id, self._session.space, self._store
+
+        def attach(array: Array) -> None:
+            try:
+                store.attach(target, type, self._backend.put(array, type))
+            except Error as error:
+                report(error)
+            else:
+                report(None)
+
+        if not command.more_size and space.take_slack(type):
+            self.receive(command, data, type.spec, attach)
+            return
+        demand = space.demand(f"an array of {type.spec}", type)
+
+        def put(job: Job, array: Array) -> None:
+            build = functools.partial(self._backend.put, array, type)
+            try:
+                buffer = space.make(demand.what, type, build, is_charged=True)
+            except Error as error:
+                space.discharge(demand)
+                store.abort(job, error)
+            else:
+                space.discharge(demand)
+                store.finish(job, [type], [buffer])
+                report(None)
+
+        def when_whole(array: Array) -> None:
+            try:
+                tensor = store.redeem(target)
+            except Error as error:
+                self._drop(id)
+                report(error)
+                return
+            del self._charged[id]
+            job = Job([], [tensor], lambda job: None, report)
+            store.submit(job)
+            self._allocate(functools.partial(put, job, array), demand)
+
+        self._drop(id)
+        space.charge(demand)
+        self._charged[id] = demand
+        try:
+            self.receive(command, data, type.spec, when_whole)
+        except Error:
+            self._drop(id)
+            raise
+
+    def _allocate(self, step: Callable[[], None], demand: Demand, must_wait: bool = False) -> None:
+        programs = self._session.programs
+        if programs.last_in_lane and (must_wait or not self._session.space.has_room(demand)):
+            programs.beside_callbacks(step)
+        else:
+            step()
+
+    def _drop(self, id: int) -> None:
+        self._transfers.drop(id)
+        if (demand := self._charged.pop(id, None)) is not None:
+            self._session.space.discharge(demand)
+
     def _upload(self, command: Command, data: memoryview) -> None:
         id, request = command.id, command.upload
 
-        def attach(type: TensorType, array: Array) -> None:
-            try:
-                self._store.attach(id, type, self._backend.put(array, type))
-            except Error as error:
+        def report(error: Error | None) -> None:
+            if error is not None:
                 self._store.fail(id, error)
 
         self._store.promise(id, UNKNOWN)
@@ -72,7 +155,7 @@ class UploadCommands:
             spec = TensorSpec.from_wire(request.spec)
             type = tensor_type(spec, self._backend.memory(request.memory))
             self._store.promised(id).type = type
-            self.receive(command, data, spec, functools.partial(attach, type))
+            self._receive_array(command, data, type, id, report)
         except Error as error:
             self._store.fail(id, error)
 
@@ -90,36 +173,37 @@ class UploadCommands:
     def _attach(self, command: Command, data: memoryview) -> None:
         id, target, replies = command.id, command.attach.tensor, self._session.replies
 
-        def attach(type: TensorType, array: Array) -> None:
-            try:
-                self._store.attach(target, type, self._backend.put(array, type))
-            except Error as error:
-                replies.post_outcome(id, error)
-            else:
-                replies.post_outcome(id)
-
         try:
             spec = TensorSpec.from_wire(command.attach.spec)
             declared = self._store.promised(target)
             type = tensor_type(spec, declared.memory)
             check_fit(declared.type, type)
-            self.receive(command, data, spec, functools.partial(attach, type))
+            report = functools.partial(replies.post_outcome, id)
+            self._receive_array(command, data, type, target, report)
         except Error as error:
             replies.post_outcome(id, error)
 
     def _fail(self, command: Command, _: memoryview) -> None:
         error = errors.from_wire(command.fail.failure)
-        self._transfers.drop(command.id)
+        self._drop(command.id)
         if command.id in self._store:
             self._store.fail(command.id, error)
         else:
             self._store.declare_failed([command.id], error)
 
     def _copy(self, command: Command, _: memoryview) -> None:
+        def run(job: Job) -> None:
+            try:
+                type, buffer = self.copy(job.inputs[0], memory)
+                self._store.finish(job, [type], [buffer])
+            except Error as error:
+                self._store.abort(job, error)
+
         def start(job: Job) -> None:
             (source,) = job.inputs
-            type = tensor_type(source.spec, memory)
-            self._store.finish(job, [type], [self._backend.copy(source.buffer, memory)])
+            demand = self._session.space.demand("", tensor_type(source.spec, memory))
+            is_swapped = isinstance(source.contents, Swapped)
+            self._allocate(functools.partial(run, job), demand, is_swapped)
 
         try:
             memory = self._backend.memory(command.copy.memory)

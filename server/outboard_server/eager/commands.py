@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from outboard_proto import shapes
-from outboard_proto.errors import Error, Unimplemented
+from outboard_proto.errors import Error, NotFound, Unimplemented
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.ops_pb2 import Describe, ListVariables, OpenVariable, OpReply, StoredVariable
 from outboard_proto.v1.outboard_pb2 import Command
@@ -18,7 +19,9 @@ from outboard_server.eager.requests import Requests
 from outboard_server.eager.routines import Routine
 from outboard_server.eager.runs import Runs
 from outboard_server.eager.traces import TraceCommands
-from outboard_server.eager.variables import Handle, Key
+from outboard_server.eager.variables import Handle, Key, Place, Value
+from outboard_server.publications.commands import PublicationCommands, Snapshot
+from outboard_server.rights import Permission
 from outboard_server.tensors import PENDING, Tensor
 
 if TYPE_CHECKING:
@@ -35,11 +38,13 @@ class OpCommands:
         self._runs = runs = Runs(session, objects)
         self._traces = traces = TraceCommands(session, objects, requests)
         checkpoints = CheckpointCommands(runs, objects, requests)
+        publications = PublicationCommands(runs, objects, requests, checkpoints)
         self.handlers: dict[str | None, Handler] = {"op": self._take}
         # These report their own failures.
         self._commands: dict[str | None, Callable[[int, Any], None]] = {
             "open_variable": self._open_variable,
             "read_checkpoint": checkpoints.read,
+            "read_published": publications.read,
             "begin_trace": lambda id, _: traces.begin(id),
             "trace_step": traces.step,
         }
@@ -52,6 +57,10 @@ class OpCommands:
             "find_connected": traces.find_connected,
             "show_function": traces.show,
             "open_checkpoint": checkpoints.open,
+            "publish": publications.publish,
+            "open_publication": publications.open,
+            "list_publications": publications.list_all,
+            "unpublish": publications.unpublish,
             "get_progress": checkpoints.get_progress,
         }
 
@@ -63,7 +72,7 @@ class OpCommands:
         elif kind in self._commands:
             self._commands[kind](command.id, getattr(request, str(kind)))
         elif kind in self._questions:
-            if kind == "open_checkpoint":
+            if kind in ("open_checkpoint", "open_publication"):
                 self._objects.claim(command.id)
             try:
                 self._questions[kind](command.id, getattr(request, str(kind)))
@@ -79,6 +88,8 @@ class OpCommands:
                 self._traces.forget(released)
             elif isinstance(released, Handle) and released.key.private:
                 self._runs.end_private(released)
+            elif isinstance(released, Snapshot):
+                self._session.store.finish(released.job)
 
     def clear(self) -> None:
         self._runs.clear()
@@ -106,10 +117,16 @@ class OpCommands:
         try:
             container = check_name("the name of a container", request.container)
             name = check_name("the name of a variable", request.name)
-            key = Key(container, name, None if name else object())
+            token = self._session.token
+            place = Place(check_name("a token's name", request.owner) or token.name, container)
+            key = Key(place, name, None if name else object())
+            if is_foreign := bool(name) and place.owner != token.name:
+                self._runs.variables.container(place, token.name, only=name)
+            elif name:
+                token.require(Permission.VARIABLES, "use named variables")
             memory = self._runs.memory(request.device if request.HasField("device") else None)
             self._objects.add(
-                id, "variable", Handle(key, TensorSpec.from_wire(request.spec), memory)
+                id, "variable", Handle(key, TensorSpec.from_wire(request.spec), memory, is_foreign)
             )
         except Error as error:
             self._objects.add_failed(id, error)
@@ -121,19 +138,16 @@ class OpCommands:
         container = request.container if request.HasField("container") else None
         name = request.name if request.HasField("name") else None
 
+        variables, reader = self._runs.variables, self._session.token.name
+        owner = request.owner or reader
+
         def describe() -> OpReply:
             reply = OpReply()
-            for key, value in self._runs.variables.named():
-                assert value.type.spec is not None and value.type.memory is not None
-                if container in (None, key.container) and name in (None, key.name):
-                    entry = StoredVariable(
-                        container=key.container,
-                        name=key.name,
-                        declared=value.declared.to_wire(),
-                        value=value.type.spec.to_wire(),
-                        device=value.type.memory.device_id,
-                    )
-                    reply.variables.append(entry)
+            places = variables.places(reader) if container is None else [Place(owner, container)]
+            for place in (each for each in places if each.owner == owner):
+                with contextlib.suppress(NotFound):
+                    values = variables.container(place, reader, only=name).values
+                    reply.variables.extend(_describe(place, *item) for item in values.items())
             return reply
 
         def answer() -> None:
@@ -142,7 +156,19 @@ class OpCommands:
         if container is None or name is None:
             self._runs.effects.after_earlier(answer)
         else:
-            self._runs.turns.after(Key(container, name), answer)
+            self._runs.turns.after(Key(Place(owner, container), name), answer)
+
+
+def _describe(place: Place, name: str, value: Value) -> StoredVariable:
+    type = value.storage.type
+    assert type.memory is not None
+    return StoredVariable(
+        container=place.container,
+        name=name,
+        declared=value.declared.to_wire(),
+        value=type.wire_spec,
+        device=type.memory.device_id,
+    )
 
 
 def _is_enough(spec: TensorSpec | None, need: int) -> bool:

@@ -8,19 +8,21 @@ and whatever would block goes to the background and comes back through `_resume`
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from outboard_proto.errors import Aborted, Error, Internal, InvalidArgument
+from outboard_proto.errors import Aborted, Error, Internal, InvalidArgument, ResourceExhausted
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_server.eager.ordering import Turn
 from outboard_server.eager.plans import Plan
 from outboard_server.eager.routines import Routine
 from outboard_server.eager.variables import Value
+from outboard_server.launcher import Cost
 from outboard_server.ops.facts import check_static_size
 from outboard_server.store import Job
-from outboard_server.tensors import Buffer, Memory, Tensor, TensorType, tensor_type
+from outboard_server.tensors import Buffer, Memory, Storage, Tensor, TensorType
 from outboard_server.xla.errors import translate
 
 if TYPE_CHECKING:
@@ -48,6 +50,9 @@ class Execution:
         shortcut: Hashable = None,
     ) -> None:
         """`shortcut` is the key under which to offer the program to later commands."""
+        self.reply_id: int | None = None
+        """Of the request that wants to know what it costs."""
+        self._cost: Cost | None = None
         self._runs = runs
         self._session = runs.session
         self._routine = routine
@@ -64,11 +69,12 @@ class Execution:
         self._awaited = 1  # the inputs, and the turn if it takes one
 
     def submit(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], refusal: Error | None = None
+        self, inputs: list[Tensor], outputs: Sequence[Tensor], refusal: Error | None = None
     ) -> None:
         routine, runs = self._routine, self._runs
         self._job = Job(inputs, outputs, lambda job: self._resume(self._arrive), self._end)
         self._job.error = refusal
+        self._input_count = len(inputs)
         if routine.has_effects:
             self._effect = runs.effects.begin()
         handles = [*(handle for _, handle in routine.reads), *routine.writes, routine.deletes]
@@ -114,6 +120,9 @@ class Execution:
 
     def _take_snapshot(self) -> None:
         self._values = self._runs.variables.snapshot([handle for _, handle in self._routine.reads])
+        now = time.monotonic()
+        for value in self._values:
+            value.storage.last_used = now
 
     def _arrive(self) -> None:
         self._awaited -= 1
@@ -124,9 +133,9 @@ class Execution:
         routine, backend = self._routine, self._session.backend
         if routine.writes:
             self._take_snapshot()
-        arguments = list(self._job.inputs)
+        arguments = self._job.inputs[: self._input_count]
         for (position, _), value in zip(routine.reads, self._values, strict=True):
-            arguments.insert(position, Tensor(value.type, value.buffer))
+            arguments.insert(position, Tensor.of(value.storage))
         if self._memory is None:
             device_id = arguments[0].memory.device_id if arguments else None
             self._memory = self._runs.memory(device_id)
@@ -139,13 +148,12 @@ class Execution:
             self._finish(*self._runs.put(arrays, self._memory))
         elif routine.graph is None:
             arguments = self._placed(arguments)
-            for tensor in arguments:
-                tensor.shared = True
-            self._finish([each.type for each in arguments], [each.buffer for each in arguments])
+            storages = list(map(self._session.store.share, arguments))
+            self._finish([each.type for each in arguments], storages)
         else:
             for position in routine.static:
                 check_static_size(f"{routine.name}: input {position}", arguments[position].spec)
-            static = [arguments[position].buffer for position in routine.static]
+            static = [arguments[position].contents for position in routine.static]
             if static and not all(map(backend.is_computed, static)):
                 self._when_read(static, functools.partial(self._find_plan, arguments))
             else:
@@ -168,12 +176,12 @@ class Execution:
         session.background.submit(read, ("values", self._memory.device_id))
 
     def _placed(self, tensors: list[Tensor]) -> list[Tensor]:
-        memory, copy = self._memory, self._session.backend.copy
+        memory, session = self._memory, self._session
         assert memory is not None
         return [
             tensor
             if tensor.type.memory is memory
-            else Tensor(tensor_type(tensor.spec, memory), copy(tensor.buffer, memory))
+            else session.store.hold_for(self._job, *session.uploads.copy(tensor, memory))
             for tensor in tensors
         ]
 
@@ -205,14 +213,16 @@ class Execution:
         session, executable = self._session, plan.executable
         assert self._memory is not None
         placed = self._placed(arguments)
+        self._cost = cost = session.launcher.cost(executable)
         if self._shortcut and not plan.failure and placed == arguments:
-            self._runs.offer(self._shortcut, self._routine, arguments, executable)
-        extra = [Tensor(value.type, value.buffer) for value in self._values] if self._record else []
+            self._runs.offer(self._shortcut, self._routine, arguments, executable, cost)
+        recorded = self._values if self._record else ()
+        extra = self._placed([Tensor.of(value.storage) for value in recorded])
         if self._state is not None:
             (type,), (buffer,) = self._runs.put([self._state], self._memory)
-            placed.append(Tensor(type, buffer))
+            placed.append(session.store.hold_for(self._job, type, buffer))
             extra += placed[-1:] if self._record else []
-        buffers = session.programs.launch(executable, placed)
+        buffers = session.launcher.launch(executable, cost, placed, (), executable.donated)
         types = executable.output_types
         if (failure := plan.failure) is None:
             self._finish(types, buffers, extra)
@@ -234,24 +244,24 @@ class Execution:
         routine, count = self._routine, self._routine.output_count
         if routine.writes and not self._commit(types[count:], buffers[count:]):
             return
-        if routine.reads:
-            for tensor in self._job.outputs[0 if routine.graph is None else count :]:
-                tensor.shared = True
-        extra = self._placed(list(extra)) if extra else ()
         # The outputs come first: they exist by the time a Sync is answered.
         self._job.on_failure = self._runs.effects.report if self._effect is not None else None
         self._session.store.finish(
             self._job,
             [*types[:count], *(tensor.type for tensor in extra)],
-            [*buffers[:count], *(tensor.buffer for tensor in extra)],
+            [*buffers[:count], *map(self._session.store.share, extra)],
         )
         self._end()
 
     def _commit(self, types: Sequence[TensorType], buffers: Sequence[Buffer]) -> bool:
         routine = self._routine
         pairs = zip(routine.reads, self._values, strict=True)
-        read = {handle.key: value for (_, handle), value in pairs}
-        if self._runs.variables.commit(read, [*zip(routine.writes, types, buffers, strict=True)]):
+        read = {handle: value for (_, handle), value in pairs}
+        writes = [
+            (handle, buffer if isinstance(buffer, Storage) else Storage(type, buffer))
+            for handle, type, buffer in zip(routine.writes, types, buffers, strict=True)
+        ]
+        if self._runs.variables.commit(read, writes, self._session.space.account):
             if routine.graph is None:
                 self._runs.failed_updates.pop(routine.writes[0].key, None)
             return True
@@ -262,11 +272,7 @@ class Execution:
                 f"{MAX_CONFLICTS} times running"
             )
 
-        def again() -> None:
-            with self._session.lock:
-                self._resume(self._attempt)
-
-        self._session.background.submit(again, "conflicts")
+        self._session.later(functools.partial(self._resume, self._attempt), "conflicts")
         return False
 
     def _end(self, error: Error | None = None) -> None:
@@ -277,7 +283,11 @@ class Execution:
         if error is not None and self._routine.writes and not self._has_turn:
             self._failure = error  # reads that were sent earlier must not learn of it
             return
-        if error is not None and self._effect is not None:
+        is_told = self.reply_id is not None and isinstance(error, ResourceExhausted)
+        if self.reply_id is not None:
+            runs.report_cost(self.reply_id, error or self._cost)
+            self.reply_id = None
+        if error is not None and self._effect is not None and not is_told:
             runs.report(self._routine, error)
         if (turn := self._turn) is not None:
             self._turn = None

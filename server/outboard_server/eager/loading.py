@@ -11,6 +11,7 @@ from outboard_server.eager.execution import as_error
 from outboard_server.eager.objects import Objects
 from outboard_server.eager.requests import Requests
 from outboard_server.eager.runs import Runs
+from outboard_server.rights import Permission
 from outboard_server.store import Job
 from outboard_server.tensors import PENDING, tensor_type
 
@@ -30,16 +31,26 @@ class CheckpointCommands:
         self._objects = objects
         self._requests = requests
 
-    def open(self, id: int, request: OpenCheckpoint) -> None:
-        data_dir, path = self._session.host.ops.data_dir, request.path
-        if data_dir is None:
+    @property
+    def is_available(self) -> bool:
+        is_allowed = Permission.CHECKPOINTS in self._session.token.permissions
+        return is_allowed and self._session.host.settings.data_dir is not None
+
+    def load(self, path: str) -> Checkpoint:
+        """Blocks on the disk."""
+        if (data_dir := self._session.host.settings.data_dir) is None:
             raise FailedPrecondition("this server reads no checkpoints; start it with --data-dir")
+        self._session.token.require(Permission.CHECKPOINTS, "read checkpoints")
         if len(path) > MAX_PATH_LENGTH:
             raise InvalidArgument(f"a path has at most {MAX_PATH_LENGTH} characters")
+        return open_checkpoint(data_dir, path)
+
+    def open(self, id: int, request: OpenCheckpoint) -> None:
+        path = request.path
         self._objects.add(id, "checkpoint")
 
         def list_contents() -> OpReply:
-            checkpoint = open_checkpoint(data_dir, path)
+            checkpoint = self.load(path)
             with self._session.lock:
                 self._objects.fill(id, "checkpoint", Opened(checkpoint))
             specs = checkpoint.specs
@@ -53,15 +64,17 @@ class CheckpointCommands:
 
     def read(self, id: int, request: ReadCheckpoint) -> None:
         session, name = self._session, request.name
-        store, backend = session.store, session.backend
+        store, space, backend = session.store, session.space, session.backend
         try:
             opened = self._objects.get(request.checkpoint, "checkpoint", Opened)
             spec = opened.checkpoint.spec(name)
             memory = self._runs.memory(request.device if request.HasField("device") else None)
+            type = tensor_type(spec, memory)
+            demand = space.demand(f"{name!r:.200} of the checkpoint", type)
+            space.charge(demand)
         except Error as error:
             store.declare_failed([id], error)
             return
-        type = tensor_type(spec, memory)
         (tensor,) = store.declare([id], [type])
 
         def progress(size: int) -> None:
@@ -74,18 +87,19 @@ class CheckpointCommands:
                 progress(0)
                 array = backend.allocate(spec)
                 opened.checkpoint.read_into(name, array, progress)
-                buffer = backend.put(array, type)
-                backend.wait(buffer)
+                with session.lock:
+                    with space.claim(demand, is_charged=True), session.unlocked():
+                        backend.wait(buffer := backend.put(array, type))
+                    space.discharge(demand)
+                    store.finish(job, [type], [buffer])
             except Exception as fault:
                 with session.lock:
+                    space.discharge(demand)
                     store.abort(job, as_error("reading a checkpoint", fault))
-            else:
-                with session.lock:
-                    store.finish(job, [type], [buffer])
             session.replies.flush()
 
         def start(job: Job) -> None:
             # In one lane, the host holds one tensor at a time.
             session.background.submit(lambda: read(job), "reading checkpoints")
 
-        store.submit(Job((), [tensor], start))
+        store.submit(Job([], [tensor], start))

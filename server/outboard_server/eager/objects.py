@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from outboard_proto.errors import Error, InvalidArgument, NotFound, ResourceExhausted
 
-LIMITS = {"trace": 64, "function": 4096, "variable": 1 << 18, "checkpoint": 256}
+LIMITS = {"trace": 64, "function": 4096, "variable": 1 << 18, "checkpoint": 256, "snapshot": 256}
 MAX_FAILED = 1024
 MAX_NAME_LENGTH = 1024
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from outboard_proto.errors import Error, InvalidArgument
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.operations_pb2 import Access, Operation
-from outboard_proto.v1.ops_pb2 import Run
+from outboard_proto.v1.ops_pb2 import OpReply, Run
+from outboard_proto.v1.outboard_pb2 import Reply
 from outboard_server import graphs
 from outboard_server.eager import routines
 from outboard_server.eager.execution import Execution, as_error, check_state, state_spec
@@ -21,6 +23,7 @@ from outboard_server.eager.ordering import Effects, Turns
 from outboard_server.eager.plans import Plan
 from outboard_server.eager.routines import Routine
 from outboard_server.eager.variables import Handle, Key
+from outboard_server.launcher import Cost
 from outboard_server.ops import BoundOp, Fact
 from outboard_server.tensors import FAILED, READY, Buffer, Memory, Tensor, TensorType, tensor_type
 from outboard_server.xla.executables import Executable
@@ -46,8 +49,9 @@ class Runs:
         self.private: set[Key] = set()
         self._objects = objects
         self._store = session.store
+        self._launch = session.launcher.launch
         self._random = graphs.RandomStreams()
-        self._shortcuts: dict[Hashable, tuple[Executable, Routine]] = {}
+        self._shortcuts: dict[Hashable, tuple[Executable, Cost, Routine]] = {}
         self._routines: dict[Hashable, Routine] = {}
         self._inferred: dict[Hashable, list[TensorType]] = {}
         self._compiling: dict[Hashable, list[Callable[[Plan | Error], None]]] = {}
@@ -61,16 +65,27 @@ class Runs:
                 (key, *[each.state is READY and each.type for each in inputs])
             )
             if known is not None:
-                buffers = self.session.programs.launch(known[0], inputs)
+                executable, cost, _ = known
+                buffers = self._launch(executable, cost, inputs, (), executable.donated)
         except Error as error:
-            self._refuse(id, operation, None, error)
+            self._refuse(id, request, None, error)
             return
         if known is None:
-            self._submit(id, operation, key, inputs)
+            self._submit(id, request, key, inputs)
         else:
-            store.adopt(range(id, id + len(buffers)), known[0].output_types, buffers)
+            store.adopt(range(id, id + len(buffers)), executable.output_types, buffers)
+            if request.report:
+                self.report_cost(id, cost)
 
-    def _submit(self, id: int, operation: Operation, key: bytes, inputs: list[Tensor]) -> None:
+    def report_cost(self, id: int, outcome: Cost | Error | None) -> None:
+        if isinstance(outcome, Error):
+            self.session.replies.post_outcome(id, outcome)
+            return
+        added, peak = (0, 0) if outcome is None else (outcome.growth, outcome.peak)
+        self.session.replies.post(Reply(id=id, op=OpReply(bytes_added=added, bytes_at_peak=peak)))
+
+    def _submit(self, id: int, request: Run, key: bytes, inputs: list[Tensor]) -> None:
+        operation = request.operation
         routine = answers = state = None
         try:
             routine = self._routine(operation, key, len(inputs))
@@ -87,18 +102,24 @@ class Runs:
                 answers = None if arrays is None else self.put(arrays, memory)
         except Exception as fault:
             name = routine.name if routine else "an operation"
-            self._refuse(id, operation, routine, as_error(name, fault))
+            self._refuse(id, request, routine, as_error(name, fault))
             return
         ids = range(id, id + len(types))
         if answers is not None:
             self._store.adopt(ids, *answers)
+            if request.report:
+                self.report_cost(id, None)
             return
         is_plain = not (routine.static or routine.reads or routine.has_effects or state is not None)
         shortcut = key if is_plain and len(key) <= _MAX_KEY_BYTES else None
         execution = Execution(self, routine, memory, state, operation.record, shortcut)
+        execution.reply_id = id if request.report else None
         execution.submit(inputs, self._store.declare(ids, types))
 
-    def _refuse(self, id: int, operation: Operation, routine: Routine | None, error: Error) -> None:
+    def _refuse(self, id: int, request: Run, routine: Routine | None, error: Error) -> None:
+        operation = request.operation
+        if request.report:
+            self.report_cost(id, error)
         count = (
             routine.output_count if routine else int(operation.access.action == Access.ACTION_READ)
         )
@@ -108,7 +129,7 @@ class Runs:
             if not count:
                 self.effects.report(error)
         elif routine.has_effects:
-            Execution(self, routine, None, None).submit((), (), error)
+            Execution(self, routine, None, None).submit([], (), error)
         self._store.declare_failed(range(id, id + count), error)
 
     def _routine(self, operation: Operation, key: bytes, input_count: int) -> Routine:
@@ -152,8 +173,7 @@ class Runs:
         backend = self.session.backend
         if device_id is None:
             return backend.memories[0]
-        backend.device(device_id)
-        return next(memory for memory in backend.memories if memory.device_id == device_id)
+        return backend.default_memory(device_id)
 
     def read_specs(self, op: BoundOp, specs: Sequence[TensorSpec | None]) -> list[Array] | None:
         """The results of an op such as Shape, if enough is known of its inputs."""
@@ -164,15 +184,24 @@ class Runs:
 
     def put(self, arrays: Sequence[Array], memory: Memory) -> tuple[list[TensorType], list[Buffer]]:
         types = [tensor_type(TensorSpec(array.shape, array.dtype), memory) for array in arrays]
-        return types, list(map(self.session.backend.put, map(np.array, arrays), types))
+        make, put = self.session.space.make, self.session.backend.put
+        return types, [
+            make("an op's result", type, functools.partial(put, np.array(array), type))
+            for array, type in zip(arrays, types, strict=True)
+        ]
 
     def offer(
-        self, key: Hashable, routine: Routine, inputs: Sequence[Tensor], executable: Executable
+        self,
+        key: Hashable,
+        routine: Routine,
+        inputs: Sequence[Tensor],
+        executable: Executable,
+        cost: Cost,
     ) -> None:
         # A function's id may have been released, and even taken again, since the command came.
         if self._routines.get((key, len(inputs))) is routine:
             _remember(
-                self._shortcuts, (key, *[each.type for each in inputs]), (executable, routine)
+                self._shortcuts, (key, *[each.type for each in inputs]), (executable, cost, routine)
             )
 
     def compile(
@@ -210,6 +239,7 @@ class Runs:
             raise errors.from_code(*failure)
 
     def delete(self, handle: Handle) -> None:
+        handle.check_writable()
         self.variables.delete(handle.key)
         self.failed_updates.pop(handle.key, None)
 
@@ -227,7 +257,7 @@ class Runs:
             return function is not routine and function is not routine.function
 
         self._routines = {key: each for key, each in self._routines.items() if is_other(each)}
-        self._shortcuts = {key: each for key, each in self._shortcuts.items() if is_other(each[1])}
+        self._shortcuts = {key: each for key, each in self._shortcuts.items() if is_other(each[2])}
         self._inferred.clear()
 
     def clear(self) -> None:

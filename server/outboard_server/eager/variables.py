@@ -1,23 +1,41 @@
-"""The server's variables. No I/O; any thread may call the store."""
+"""The server's variables, in containers that belong to tokens. No I/O; any thread may call."""
 
 from __future__ import annotations
 
 import reprlib
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from outboard_proto.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from outboard_proto.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+)
 from outboard_proto.shapes import TensorSpec
-from outboard_server.tensors import Buffer, Memory, TensorType
+from outboard_server.memory.ledger import Account
+from outboard_server.tensors import Memory, Storage
 
 MAX_VARIABLES = 1 << 18
-"""Named ones, on the whole server."""
+"""Named ones, of one token. A container counts as one more."""
+MAX_STRUCTURE_BYTES = 64 << 20
+"""Of all of one token's containers."""
+
+
+class Place(NamedTuple):
+    owner: str
+    container: str
+
+    def __str__(self) -> str:
+        return reprlib.repr(self.container)
 
 
 class Key(NamedTuple):
-    container: str
+    place: Place
     name: str
     private: object = None
     """Tells apart the variables that have no name."""
@@ -25,7 +43,7 @@ class Key(NamedTuple):
     def __str__(self) -> str:
         if self.private:
             return "a private variable"
-        where = f" in container {reprlib.repr(self.container)}" if self.container else ""
+        where = f" in container {self.place}" if self.place.container else ""
         return f"variable {reprlib.repr(self.name)}{where}"
 
 
@@ -33,9 +51,21 @@ class Key(NamedTuple):
 class Value:
     """Never changed and never donated, so a reference to it is a snapshot."""
 
-    type: TensorType
-    buffer: Buffer
+    storage: Storage
     declared: TensorSpec
+    holder: Account
+
+
+@dataclass(eq=False, slots=True)
+class Container:
+    values: dict[str, Value] = field(default_factory=dict)
+    structure: str = ""
+    is_shared: bool = False
+    is_persisted: bool = False
+
+    @property
+    def storages(self) -> dict[str, Storage]:
+        return {name: value.storage for name, value in self.values.items()}
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +75,8 @@ class Handle:
     key: Key
     spec: TensorSpec
     memory: Memory
+    is_foreign: bool = False
+    """It is another token's, and can be read only while that shares it."""
     ended: bool = False
     """The variable was private, and its id has been released."""
 
@@ -52,10 +84,16 @@ class Handle:
         if spec is not None and not self.spec.admits(spec):
             raise InvalidArgument(f"{self.key} is {self.spec}, which {spec} does not fit")
 
+    def check_writable(self) -> None:
+        if self.is_foreign:
+            raise PermissionDenied(
+                f"{self.key} belongs to the token {self.key.place.owner!r}, and is read-only"
+            )
+
     def readable(self, value: Value | None) -> Value:
         if value is None:
             raise FailedPrecondition(f"{self.key} has no value: it is unassigned or was deleted")
-        self.check(value.type.spec)
+        self.check(value.storage.type.spec)
         return value
 
 
@@ -65,58 +103,165 @@ class VariableStore:
     Nothing is locked while a session computes, so no session can stall another.
     """
 
-    def __init__(self) -> None:
-        self.device_bytes = 0
-        self._values: dict[Key, Value] = {}
-        self._named = 0
+    def __init__(
+        self, hold: Callable[[Account, Storage], None], drop: Callable[[Account, Storage], None]
+    ) -> None:
+        self._hold, self._drop = hold, drop
+        self._containers: dict[Place, Container] = {}
+        self._private: dict[Key, Value] = {}
+        self._counts: Counter[str] = Counter()
+        self._structure_bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def snapshot(self, handles: Sequence[Handle]) -> list[Value]:
         with self._lock:
-            return [handle.readable(self._values.get(handle.key)) for handle in handles]
+            return [handle.readable(self._value(handle)) for handle in handles]
 
     def commit(
-        self, read: Mapping[Key, Value], writes: Sequence[tuple[Handle, TensorType, Buffer]]
+        self,
+        read: Mapping[Handle, Value],
+        writes: Sequence[tuple[Handle, Storage]],
+        writer: Account,
     ) -> bool:
         """Write all, or nothing if a value in `read` has been replaced."""
         with self._lock:
-            if any(self._values.get(key) is not value for key, value in read.items()):
+            if any(self._value(handle) is not value for handle, value in read.items()):
                 return False
             values = {
-                handle.key: self._checked(handle, type, buffer)
-                for handle, type, buffer in writes
+                handle.key: Value(storage, self._checked(handle, storage), writer)
+                for handle, storage in writes
                 if not handle.ended
             }
-            new = sum(not key.private and key not in self._values for key in values)
-            if self._named + new > MAX_VARIABLES:
-                raise ResourceExhausted(f"the server has its limit of {MAX_VARIABLES} variables")
+            new = [key for key in values if not key.private and self._stored(key) is None]
+            if new:
+                places = {key.place for key in new}.difference(self._containers)
+                self._check_count(new[0].place.owner, len(new) + len(places))
             for key, value in values.items():
-                self._remove(key)
-                self._values[key] = value
-                self._named += not key.private
-                self.device_bytes += value.type.device_bytes
+                self._set(key, value)
             return True
 
-    def delete(self, key: Key) -> None:
+    def delete(self, key: Key) -> bool:
+        """Says whether there was such a variable."""
         with self._lock:
-            self._remove(key)
+            if self._stored(key) is None:
+                return False
+            self._check_writable(key)
+            self._set(key, None)
+            return True
 
-    def named(self) -> list[tuple[Key, Value]]:
+    def check_replace(self, place: Place, container: Container) -> None:
         with self._lock:
-            return [(key, value) for key, value in self._values.items() if not key.private]
+            self._check_replace(place, container)
 
-    def _checked(self, handle: Handle, type: TensorType, buffer: Buffer) -> Value:
-        handle.check(type.spec)
-        old = self._values.get(handle.key)
-        declared = handle.spec if old is None else old.declared
-        if type.spec is not None and not declared.admits(type.spec):
-            raise InvalidArgument(
-                f"{handle.key} was made as {declared}, which {type.spec} does not fit; "
-                "delete it first"
+    def replace(self, place: Place, container: Container | None, is_checked: bool = False) -> bool:
+        """Set or delete a whole container. Says whether there was one."""
+        with self._lock:
+            if container is not None and not is_checked:
+                self._check_replace(place, container)
+            old = self._containers.pop(place, None)
+            for each, sign, count in ((container, 1, self._hold), (old, -1, self._drop)):
+                if each is not None:
+                    self._counts[place.owner] += sign * (len(each.values) + 1)
+                    self._structure_bytes[place.owner] += sign * len(each.structure)
+                    for value in each.values.values():
+                        count(value.holder, value.storage)
+            if container is not None:
+                self._containers[place] = container
+            return old is not None
+
+    def container(self, place: Place, reader: str, only: str | None = None) -> Container:
+        """A snapshot, of all its variables or `only` one. What is private seems not to exist."""
+        with self._lock:
+            found = self._containers.get(place)
+            if found is None or not (found.is_shared or place.owner == reader):
+                whose = "this token" if place.owner == reader else f"the token {place.owner!r}"
+                verb = "published" if place.owner == reader else "shared"
+                raise NotFound(f"{whose} has {verb} nothing as {place}")
+            names = found.values if only is None else [only] * (only in found.values)
+            return replace(found, values={name: found.values[name] for name in names})
+
+    def places(self, reader: str | None) -> list[Place]:
+        """Of the containers that a token may read. None stands for the right to list all."""
+        with self._lock:
+            return [
+                place
+                for place, container in self._containers.items()
+                if container.is_shared or reader in (None, place.owner)
+            ]
+
+    def _check_replace(self, place: Place, container: Container) -> None:
+        old = self._containers.get(place)
+        self._check_count(place.owner, len(container.values) - (len(old.values) if old else -1))
+        more = len(container.structure) - len(old.structure if old else "")
+        if self._structure_bytes[place.owner] + more > MAX_STRUCTURE_BYTES:
+            raise ResourceExhausted(
+                f"the trees that one token publishes may take {MAX_STRUCTURE_BYTES} bytes to "
+                "describe, their values that are no arrays included"
             )
-        return Value(type, buffer, declared)
 
-    def _remove(self, key: Key) -> None:
-        if (old := self._values.pop(key, None)) is not None:
-            self._named -= not key.private
-            self.device_bytes -= old.type.device_bytes
+    def _check_count(self, owner: str, more: int) -> None:
+        if self._counts[owner] + more > MAX_VARIABLES:
+            raise ResourceExhausted(f"a token may keep at most {MAX_VARIABLES} variables")
+
+    def _check_writable(self, key: Key) -> None:
+        container = None if key.private else self._containers.get(key.place)
+        if container is not None and container.is_persisted:
+            raise FailedPrecondition(
+                f"{key} cannot change by itself, since its container is persisted and a restart "
+                "would undo that; publish or delete the whole container"
+            )
+
+    def _stored(self, key: Key) -> Value | None:
+        if key.private:
+            return self._private.get(key)
+        container = self._containers.get(key.place)
+        return None if container is None else container.values.get(key.name)
+
+    def _value(self, handle: Handle) -> Value | None:
+        value = self._stored(handle.key)
+        if value and handle.is_foreign and not self._containers[handle.key.place].is_shared:
+            return None
+        return value
+
+    def _checked(self, handle: Handle, storage: Storage) -> TensorSpec:
+        """What the variable is declared as, if it may take this value."""
+        spec, old = storage.type.spec, self._stored(handle.key)
+        handle.check(spec)
+        handle.check_writable()
+        self._check_writable(handle.key)
+        declared = handle.spec if old is None else old.declared
+        if spec is not None and not declared.admits(spec):
+            raise InvalidArgument(
+                f"{handle.key} was made as {declared}, which {spec} does not fit; delete it first"
+            )
+        return declared
+
+    def _set(self, key: Key, value: Value | None) -> None:
+        old = self._stored(key)
+        if value is not None:
+            self._hold(value.holder, value.storage)
+        if not key.private:
+            self._set_named(key, value, adds=(old is None) - (value is None))
+        elif value is None:
+            del self._private[key]
+        else:
+            self._private[key] = value
+        if old is not None:
+            self._drop(old.holder, old.storage)
+
+    def _set_named(self, key: Key, value: Value | None, adds: int) -> None:
+        place, owner = key.place, key.place.owner
+        if (container := self._containers.get(place)) is None:
+            container = self._containers[place] = Container()
+            self._counts[owner] += 1
+        if value is None:
+            del container.values[key.name]
+        else:
+            container.values[key.name] = value
+        if adds:  # so its variables are no longer the tree that was published
+            self._counts[owner] += adds
+            self._structure_bytes[owner] -= len(container.structure)
+            container.structure = ""
+        if not container.values:
+            del self._containers[place]
+            self._counts[owner] -= 1

@@ -6,12 +6,14 @@ import contextlib
 import functools
 import itertools
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
 import numpy as np
 from jax._src import lib
+from jax.experimental.layout import Format, Layout
 from jaxlib import _jax, xla_client
 from jaxlib.cpu import _lapack
 from jaxlib.mlir.dialects import stablehlo
@@ -21,8 +23,8 @@ from outboard_proto.errors import FailedPrecondition, InvalidArgument, ResourceE
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import devices_pb2, tensor_pb2
-from outboard_server.staging import StagingMemory
-from outboard_server.tensors import Buffer, Memory, TensorType
+from outboard_server.staging import SMALLEST_KEPT, StagingMemory
+from outboard_server.tensors import Buffer, Memory, Swapped, TensorType
 from outboard_server.xla.errors import translate
 
 # jaxlib answers for a device attribute by name, but cannot list them.
@@ -33,7 +35,7 @@ _ATTRIBUTES = (
 )
 _SHARDED_AT_ONCE = 3
 _ALIGNMENT = 64  # XLA's CPU client takes arrays that are aligned like this without a copy
-_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
@@ -81,10 +83,17 @@ class Backend:
             for id, device in self.devices.items()
             for memory in device.addressable_memories()
         ]
+        # The CPU's devices share its memory. Every memory that is no device's own is the host's.
+        pools = [0 if self.platform == "cpu" else index for index in range(len(defaults))]
+        self.pool_count = pools[-1] + 2
+        self.host_bytes = _host_bytes()
         self.memories = [
-            Memory(index, id, kind, on_device=index < len(defaults))
+            Memory(
+                index, id, kind, index < len(pools), [*pools, pools[-1] + 1][min(index, len(pools))]
+            )
             for index, (id, kind) in enumerate(dict.fromkeys(defaults + every))
         ]
+        self._defaults = {memory.device_id: memory for memory in self.memories if memory.on_device}
         self._by_kind = {(memory.device_id, memory.kind): memory for memory in self.memories}
         self._shardings = [
             xla_client.SingleDeviceSharding(self.devices[memory.device_id], memory_kind=memory.kind)
@@ -126,6 +135,10 @@ class Backend:
             raise InvalidArgument(f"there is no memory {index}: there are {len(self.memories)}")
         return self.memories[index]
 
+    def default_memory(self, device_id: int) -> Memory:
+        self.device(device_id)
+        return self._defaults[device_id]
+
     def memory_of_kind(self, device_id: int, kind: str) -> Memory:
         return self._by_kind[device_id, kind]
 
@@ -158,29 +171,43 @@ class Backend:
     def allocate(self, spec: TensorSpec) -> Array:
         """Host memory to fill, all of it, and pass to `put`."""
         size = spec.nbytes
-        if size > _HOST_BYTES:
+        if size > self.host_bytes:
             raise ResourceExhausted(
-                f"{spec} takes {size} bytes, but the server has {_HOST_BYTES} bytes of memory"
+                f"{spec} takes {size} bytes, but the server has {self.host_bytes} bytes of memory"
             )
         try:
-            self.free_host_memory()
+            if size >= SMALLEST_KEPT:
+                self.free_host_memory()
             raw = self._staging.take(size + _ALIGNMENT)
             return np.ndarray(spec.known_shape, spec.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
         except Exception as error:
             raise translate(error) from None
 
-    def put(self, array: Array, type: TensorType) -> Buffer:
+    def put(self, array: Array, type: TensorType, layout: Any = None) -> Buffer:
         """The buffer may share `array`'s memory, so nobody may write to it afterwards."""
         assert type.spec is not None and type.memory is not None
         if type.spec.dtype == dtypes.TOKEN:
             array = np.empty(0, bool)
         device = self.devices[type.memory.device_id]
         try:
-            return xla_client.batched_device_put(
-                aval(type.spec), self.sharding(type.memory), [array], [device], enable_x64=True
+            sharding = self.sharding(type.memory)
+            buffer = xla_client.batched_device_put(
+                aval(type.spec), sharding, [array], [device], enable_x64=True
             )
+            if layout is None:
+                return buffer
+            return jax.device_put(buffer, Format(Layout.from_pjrt_layout(layout), sharding))
         except Exception as error:
             raise translate(error) from None
+
+    def special_layout(self, buffer: Buffer) -> Any:
+        """What `put` needs to make the buffer again, or None if its layout is the default."""
+        try:
+            layout = buffer._pjrt_layout
+            default = self.client.get_default_layout(buffer.dtype, buffer.shape, buffer.device)
+        except Exception as error:
+            raise translate(error) from None
+        return None if layout == default else layout
 
     def copy(self, buffer: Buffer, memory: Memory) -> Buffer:
         sharding = self.sharding(memory)
@@ -194,14 +221,17 @@ class Backend:
         return copy
 
     def is_computed(self, buffer: Buffer) -> bool:
-        """Whether `wait` would return at once."""
+        """Whether `wait` and `read` would return at once."""
         try:
             return bool(buffer.is_ready())
         except Exception:
-            return True
+            return not isinstance(buffer, Swapped)
 
     def wait(self, buffer: Buffer) -> None:
         """Block until the contents exist, or until a later execution has consumed them."""
+        if isinstance(buffer, Swapped):
+            buffer.check()
+            return
         try:
             buffer.block_until_ready()
         except Exception as error:
@@ -210,6 +240,8 @@ class Backend:
 
     def read(self, buffer: Buffer) -> Array:
         """Block for the contents. On the CPU the result is a view: donate nothing meanwhile."""
+        if isinstance(buffer, Swapped):
+            return buffer.read()
         try:
             if self.platform != "cpu":
                 # An array keeps its host copy for life, so a short-lived alias makes the copy.
@@ -225,6 +257,15 @@ def aval(spec: TensorSpec) -> Any:
     if spec.dtype == dtypes.TOKEN:  # JAX's stand-in for one
         return jax.core.ShapedArray((0,), np.dtype(bool))
     return jax.core.ShapedArray(spec.known_shape, spec.dtype)
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or the container's."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)
 
 
 def _cuda_library_versions() -> dict[str, int]:

@@ -125,6 +125,12 @@ cdef Buffer* new_buffer(Buffer* pattern, uint64_t id) noexcept nogil:
     return buffer
 
 
+def share(size_t address):
+    """Return the id of a buffer that is about to be published."""
+    (<Buffer*>address).shared = True
+    return (<Buffer*>address).id
+
+
 cdef Error* unusable(Buffer* buffer) noexcept nogil:
     """Needs the lock."""
     if buffer.deleted:
@@ -281,12 +287,16 @@ cdef Error* buffer_copy(BufferCopyArgs* args) noexcept nogil:
     cdef Buffer* source = args.base.buffer
     cdef Log* log = source.memory.log
     pace(log)
-    lock()
-    cdef Error* error = unusable(source)
+    cdef Error* error = lock_with_credit(Need(log, source.host_size, 0, args.destination.memory.id))
+    if error != NULL:
+        return error
+    error = unusable(source)
     if error != NULL:
         unlock()
         return error
     args.copy = new_buffer(source, reserve_ids(log, 1))
+    log.spent += source.host_size
+    args.copy.shared = False
     args.copy.memory = args.destination.memory
     cdef uint64_t* record = append(log, COPY, 3)
     record[0], record[1], record[2] = args.copy.id, source.id, args.copy.memory.id
@@ -299,7 +309,8 @@ cdef object call_upload(void* context, bint interrupted):
     cdef FromHostArgs* args = upload.args
     cdef Object* memory = args.memory if args.memory != NULL else args.device.memory
     cdef MemoryLayout* layout = args.device_layout
-    cdef Pattern pattern = (<Outbox>memory.log.owner).client.upload(
+    cdef Pattern pattern
+    pattern, shared = (<Outbox>memory.log.owner).client.upload(
         upload.id,
         args.dtype,
         tuple([args.dims[axis] for axis in range(args.rank)]),
@@ -310,6 +321,7 @@ cdef object call_upload(void* context, bint interrupted):
         interrupted,
     )
     args.buffer = new_buffer(pattern.buffer, upload.id)
+    args.buffer.shared = shared
 
 
 cdef Error* buffer_from_host(FromHostArgs* args) noexcept nogil:

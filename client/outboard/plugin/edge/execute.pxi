@@ -129,6 +129,27 @@ cdef Error* donate(ExecuteArgs* args) noexcept nogil:
     return NULL
 
 
+cdef int64_t copied_bytes(ExecuteArgs* args) noexcept nogil:
+    """Of the donated arguments that must survive, which the server copies."""
+    cdef Object* executable = args.executable
+    cdef size_t device, position, index
+    cdef Buffer* buffer
+    cdef int64_t size = 0
+    if executable.donates == NULL or args.num_args != executable.parameter_count:
+        return 0
+    for device in range(args.num_devices):
+        for position in range(args.num_args):
+            buffer = args.argument_lists[device][position]
+            if executable.donates[position] and buffer.shared:
+                size += buffer.host_size
+        for index in range(args.options.num_non_donatable_input_indices):
+            position = args.options.non_donatable_input_indices[index]
+            if position < args.num_args and executable.donates[position]:
+                buffer = args.argument_lists[device][position]
+                size += 0 if buffer.shared else buffer.host_size
+    return size
+
+
 cdef Execution* record_execution(ExecuteArgs* args) noexcept nogil:
     """Needs the lock."""
     cdef Object* executable = args.executable
@@ -168,13 +189,19 @@ cdef Error* execute(ExecuteArgs* args) noexcept nogil:
     # A program without effects shows only through its outputs, which have events of their own.
     cdef Event* event = &ready_event
     pace(log)
-    lock()
-    cdef Error* error = check_arguments(args)
+    cdef int64_t copies = copied_bytes(args)
+    cdef Error* error = lock_with_credit(
+        Need(log, executable.bytes_at_peak + copies, executable.id, 0)
+    )
+    if error != NULL:
+        return error
+    error = check_arguments(args)
     if error == NULL and executable.donates != NULL:
         error = donate(args)
     if error != NULL:
         unlock()
         return error
+    log.spent += executable.bytes_added + copies
     cdef Execution* execution = record_execution(args)
     cdef uint64_t first = execution.first_output
     if executable.tracked:

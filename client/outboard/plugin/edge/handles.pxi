@@ -114,8 +114,10 @@ cdef class Handle:
         self.object.memory = memory.object
 
     def describe_execution(
-        self, size_t device_count, list outputs, bytes donates, bint tracked
+        self, size_t device_count, list outputs, bytes donates, bint tracked, added, peak
     ):
+        self.object.bytes_added = min(added, MOST_BYTES)
+        self.object.bytes_at_peak = min(peak, MOST_BYTES)
         self.kept += [outputs, donates]
         self.object.device_count = device_count
         self.object.parameter_count = len(donates)

@@ -42,6 +42,9 @@ cdef struct Log:
     bint idle  # the sender waits with no timeout
     int unpaced  # commands since Python last counted them against the window
     int pace_every
+    int64_t spent  # see `outboard.wire.credit.Purse`
+    int64_t granted
+    int64_t refill_at
     Error* failure
     pthread_cond_t changed
     PyObject* owner
@@ -67,6 +70,8 @@ cdef struct Object:
     size_t output_count  # on each device
     Buffer** outputs  # patterns to copy, device by device
     char* donates  # a flag for each parameter, or NULL
+    int64_t bytes_added
+    int64_t bytes_at_peak
     bint tracked  # the server reports when an execution has ended
 
 cdef struct Buffer:
@@ -79,5 +84,6 @@ cdef struct Buffer:
     size_t donated_at  # during Execute: one more than the position that donates it
     int dtype
     bint deleted
+    bint shared  # the server keeps it for others, so donating it frees nothing
     size_t rank
     int64_t dims[1]

@@ -1,0 +1,175 @@
+"""A published tree's structure, as JSON. Reading one imports nothing and unpickles nothing.
+
+Format version 1 is `{"format": 1, "tree": NODE}`. A node has a `kind`:
+
+| Kind | Other keys |
+|---|---|
+| `array` | `variables`: the names of its shards; and what the front end adds |
+| `value` | `value`: None, a bool, a number or text |
+| `list`, `tuple` | `children` |
+| `dict` | `children`, and `keys`: a node for each |
+| `namedtuple` | `children`, `fields`, and `type`: a module and a qualified name |
+| `custom` | `children`, `labels`, `type`, and `extra`: a node, if its static data has one |
+| `opaque` | `type`. Only a template can supply its value. |
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from outboard_proto.errors import DataLoss, Error, FailedPrecondition, InvalidArgument
+from outboard_proto.v1.publications_pb2 import Publication
+
+FORMAT = 1
+MAX_DEPTH = 100
+_MAX_NAME_LENGTH = 900
+_PLAIN = (type(None), bool, int, float, str)
+
+Node: TypeAlias = dict[str, Any]
+
+
+class Writer:
+    """A front end says what its arrays and its custom nodes are."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, int] = {}
+
+    def array(self, value: Any, path: Sequence[str]) -> Node | None:
+        return None
+
+    def custom(self, value: Any) -> tuple[list[tuple[str, Any]], Any] | None:
+        """Its labelled children and its static data."""
+        return None
+
+    def write(self, tree: Any) -> str:
+        return json.dumps({"format": FORMAT, "tree": self.node(tree, ())}, separators=(",", ":"))
+
+    def variable(self, path: Sequence[str], tensor_id: int, suffix: str = "") -> str:
+        """Name a variable after its place in the tree."""
+        text = "/".join(path).encode(errors="replace").decode()
+        name = (text[:_MAX_NAME_LENGTH] or "value") + suffix
+        while name in self.tensors:
+            name += f"~{len(self.tensors)}"
+        self.tensors[name] = tensor_id
+        return name
+
+    def node(self, value: Any, path: tuple[str, ...]) -> Node:
+        if len(path) > MAX_DEPTH:
+            raise InvalidArgument(f"a published tree may nest at most {MAX_DEPTH} deep")
+        kind = type(value)
+        node: Node = {"type": [kind.__module__, kind.__qualname__]}
+        children: Sequence[tuple[Any, Any]]
+        if kind in _PLAIN:
+            return {"kind": "value", "value": value}
+        if (array := self.array(value, path)) is not None:
+            return {"kind": "array", **array}
+        if kind in (list, tuple):
+            node, children = {"kind": kind.__name__}, list(enumerate(value))
+        elif kind is dict and None not in (keys := list(map(_plain_node, value))):
+            node, children = {"kind": "dict", "keys": keys}, list(value.items())
+        elif isinstance(value, tuple) and (fields := getattr(value, "_fields", None)) is not None:
+            node |= {"kind": "namedtuple", "fields": list(fields)}
+            children = list(zip(fields, value, strict=True))
+        elif (custom := self.custom(value)) is not None:
+            children, extra = custom
+            node |= {"kind": "custom", "labels": [label for label, _ in children]}
+            if (extra := _plain_node(extra)) is not None:
+                node["extra"] = extra
+        else:
+            return node | {"kind": "opaque"}
+        node["children"] = [self.node(child, (*path, str(label))) for label, child in children]
+        return node
+
+
+def _plain_node(value: Any) -> Node | None:
+    """For a key or static data. None unless all of it can be written."""
+    node = Writer().node(value, ())
+    return None if _has_opaque(node) else node
+
+
+def _has_opaque(node: Node) -> bool:
+    return node["kind"] == "opaque" or any(map(_has_opaque, node.get("children", ())))
+
+
+class Reader:
+    def __init__(self, publication: Publication) -> None:
+        self.publication = publication
+        self.positions = {array.name: index for index, array in enumerate(publication.arrays)}
+
+    def array(self, node: Node) -> Any:
+        raise NotImplementedError
+
+    def custom(self, node: Node, children: list[Any]) -> Any:
+        return dict(zip(node["labels"], children, strict=True))
+
+    def opaque(self, node: Node) -> Any:
+        return None
+
+    def read(self, build: Callable[[Node], Any] | None = None) -> Any:
+        """Variables that were not published as a tree give a dict, by their names."""
+        try:
+            return (build or self.node)(self._root())
+        except Error:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as fault:
+            raise DataLoss(
+                f"the structure of {self.publication.name!r} cannot be read: {fault!r}"
+            ) from fault
+
+    def _root(self) -> Node:
+        if not self.publication.structure:
+            return {
+                "kind": "dict",
+                "keys": [{"kind": "value", "value": name} for name in self.positions],
+                "children": [{"kind": "array", "variables": [name]} for name in self.positions],
+            }
+        document = json.loads(self.publication.structure)
+        if document["format"] != FORMAT:
+            raise FailedPrecondition(
+                f"{self.publication.name!r} was published by a newer Outboard; upgrade this client"
+            )
+        root: Node = document["tree"]
+        return root
+
+    def node(self, node: Node) -> Any:
+        kind, children = node["kind"], list(map(self.node, node.get("children", ())))
+        match kind:
+            case "value":
+                return node["value"]
+            case "array":
+                return self.array(node)
+            case "list" | "tuple":
+                return children if kind == "list" else tuple(children)
+            case "dict":
+                return dict(zip(map(self.node, node["keys"]), children, strict=True))
+            case "namedtuple":
+                return tuple.__new__(_named_tuple(node), children)
+            case "custom":
+                return self.custom(node, children)
+        return self.opaque(node)
+
+
+def find_type(node: Node) -> type | None:
+    """The node's class, if this program has already imported it."""
+    module, name = node["type"]
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _named_tuple(node: Node) -> Any:
+    found, fields = find_type(node), tuple(node["fields"])
+    if found is not None and issubclass(found, tuple) and getattr(found, "_fields", None) == fields:
+        return found
+    return _stand_in(node["type"][1].rpartition(".")[2], fields)
+
+
+@functools.cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)

@@ -1,0 +1,10 @@
+"""Sizes, as people read them."""
+
+from __future__ import annotations
+
+from rich.filesize import pick_unit_and_suffix
+
+
+def format_size(size: int) -> str:
+    unit, suffix = pick_unit_and_suffix(size, ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"], 1024)
+    return f"{size} B" if unit == 1 else f"{size / unit:.1f} {suffix}"

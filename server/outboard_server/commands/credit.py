@@ -1,0 +1,118 @@
+"""Promises to a client that its next commands will fit, so that it need not ask at each."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import TYPE_CHECKING
+
+from outboard_proto.errors import Error
+from outboard_proto.v1.memory_pb2 import Credit, Reserve
+from outboard_proto.v1.outboard_pb2 import Command, Reply
+from outboard_server.memory.ledger import Account, Demand
+
+if TYPE_CHECKING:
+    from outboard_server.session import Handler, Session
+
+# A client has this long to spend what it has just asked for, or two could recall it for ever.
+_GRACE_SECONDS = 0.05
+# One that uses its first credit says so at once, with AwaitRecall.
+_SILENCE_SECONDS = 1.0
+
+
+class CreditCommands:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._space = session.space
+        self._account = session.space.account
+        self._pools = session.host.pools
+        self._ledger = session.host.pools.ledger
+        self._granted_at = time.monotonic()
+        self._recalls: list[int] = []  # the request that awaits one
+        self._answers_recalls = False
+        self._space.recall_credit = self._recall
+        self.handlers: dict[str | None, Handler] = {
+            "reserve": self._reserve,
+            "await_recall": self._await_recall,
+        }
+
+    def first(self) -> Credit:
+        with self._pools.lock:
+            self._ledger.grant_credit(self._account)
+        return self._credit()
+
+    def _credit(self) -> Credit:
+        return Credit(bytes=self._account.credit, quota=self._account.least_quota or 0)
+
+    def _await_recall(self, command: Command, _: memoryview) -> None:
+        self._recalls[:] = [command.id]
+        self._answers_recalls = True
+
+    def _recall(self) -> None:
+        session, age = self._session, time.monotonic() - self._granted_at
+        if not self._answers_recalls and age > _SILENCE_SECONDS:
+            with self._pools.lock:
+                self._account.credit = 0
+        elif age > _GRACE_SECONDS:
+            try:
+                session.replies.post_outcome(self._recalls.pop())
+            except IndexError:  # it has been asked already
+                pass
+            else:
+                session.flush_soon()
+
+    def _reserve(self, command: Command, _: memoryview) -> None:
+        request, account = command.reserve, self._account
+        try:
+            demand = self._demand(request)
+        except Error as error:
+            self._session.replies.post_outcome(command.id, error)
+            return
+        has_room = self._space.has_room(demand)
+        with self._pools.lock:
+            account.credit = 0 if request.surrender else min(account.credit, request.unspent)
+            account.slack = account.granted = 0
+            is_settled = request.surrender or (has_room and self._grant(account, demand))
+        if is_settled:
+            self._session.replies.post(Reply(id=command.id, credit=self._credit()))
+        else:  # the stream goes on, since what frees the memory may come by it
+            task = functools.partial(self._reserve_later, command.id, demand)
+            self._session.background.submit(task, "credit")
+
+    def _demand(self, request: Reserve) -> Demand:
+        session = self._session
+        if request.HasField("executable"):
+            known = session.programs.cost(request.executable).demand
+            # The client adds the donated inputs that it knows to be copied.
+            growth, scratch = list(known.growth), known.scratch
+            pool = max(range(len(growth)), key=lambda pool: growth[pool] + scratch[pool])
+            growth[pool] += max(request.bytes - known.peak, 0)
+            return Demand(known.what, growth, scratch)
+        nothing = self._space.demand("")
+        growth = list(nothing.growth)
+        growth[session.backend.memory(request.memory).pool] = request.bytes
+        return Demand("an array", growth, nothing.scratch)
+
+    def _grant(self, account: Account, demand: Demand) -> bool:
+        if not self._ledger.fits(account, demand):
+            return False
+        self._ledger.grant_credit(account, demand.peak)
+        if demand.peak:
+            self._granted_at = time.monotonic()
+        return True
+
+    def _reserve_later(self, id: int, demand: Demand) -> None:
+        session, space, account = self._session, self._space, self._account
+        with session.lock:
+            try:
+                space.await_quota(demand, self._ledger.fits, session.store.has_jobs_under_way)
+                with space.claim(demand, is_charged=True):
+                    pass
+                space.await_quota(demand, self._grant, session.store.has_jobs_under_way)
+            except Error as error:
+                session.replies.post_outcome(id, error)
+            else:
+                with self._pools.lock:
+                    space.settle()
+                    self._ledger.grant_slack(account, at_least=demand.peak)
+                session.replies.post(Reply(id=id, credit=self._credit()))

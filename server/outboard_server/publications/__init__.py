@@ -1,0 +1,1 @@
+"""Containers of variables as wholes: publishing, attaching, and keeping them on disk."""

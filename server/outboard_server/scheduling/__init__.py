@@ -1,0 +1,1 @@
+"""Sharing device time: who runs next, and the threads that wait for it."""
