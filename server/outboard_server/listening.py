@@ -16,24 +16,29 @@ from outboard_proto.addresses import Address
 if TYPE_CHECKING:
     from outboard_proto.pem import Identity
     from outboard_server.certificates import Certificates
+    from outboard_server.settings import Settings
 
 MAX_CONNECTIONS = 4096
 HANDSHAKE_SECONDS = 10
 IDLE_SECONDS = 20
 AGE_SECONDS = 60
+PING_SECONDS = 10
+"""How long a client may be quiet before it is pinged, and how long it then has to answer."""
 _WANTED_FILES = 1 << 16
 
 
-def options(listen: Address) -> list[tuple[str, int]]:
+def options(settings: Settings) -> list[tuple[str, int]]:
+    # A client in a debugger or under Ctrl-Z answers no pings either. If it could not resume on
+    # waking, be patient.
+    ping, answer = (PING_SECONDS, PING_SECONDS) if settings.resume_grace > 0 else (60, 240)
     return [
-        *rpc.options(listen),
+        *rpc.options(settings.listen),
         ("grpc.so_reuseport", 0),  # or two servers would share a port in silence
         ("grpc.http2.min_ping_interval_without_data_ms", rpc.CLIENT_PING_MS // 2),
         ("grpc.http2.max_ping_strikes", 0),
-        # A client in a debugger or under Ctrl-Z answers no pings either, so be patient.
-        ("grpc.keepalive_time_ms", 60_000),
-        ("grpc.keepalive_timeout_ms", 240_000),
-        ("grpc.http2.ping_timeout_ms", 240_000),
+        ("grpc.keepalive_time_ms", int(ping * 1000)),
+        ("grpc.keepalive_timeout_ms", int(answer * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(answer * 1000)),
         # The other half of the descriptors is for the sessions that are already there.
         ("grpc.max_allowed_incoming_connections", min(MAX_CONNECTIONS, _file_limit() // 2)),
         ("grpc.server_handshake_timeout_ms", int(HANDSHAKE_SECONDS * 1000)),

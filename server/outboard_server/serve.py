@@ -28,7 +28,8 @@ from outboard_server.xla.ffi import load_handlers
 
 _log = logging.getLogger(__name__)
 
-# Each open stream holds a worker. The spare ones answer `status`, and refuse further sessions.
+# A stream holds a worker only until it is greeted and has caught up, but after an outage every
+# session does that at once. The spare ones answer `status`. Threads are made only as needed.
 _WORKERS = MAX_SESSIONS + 64
 _FLUSH_SECONDS = 0.5  # for the sessions' last words to leave
 
@@ -47,7 +48,7 @@ def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS, "outboard-session"),
         interceptors=[TokenCheck(tokens)],
-        options=listening.options(settings.listen),
+        options=listening.options(settings),
         maximum_concurrent_rpcs=_WORKERS,
     )
     with _explaining(f"listen on {settings.listen}"):

@@ -101,7 +101,7 @@ def test_an_eviction_reaches_a_client_that_was_away(server, proxy):
     with outboard.connect(proxy.address) as s:
         x = s.tensor(np.arange(3))
         with proxy.outage():
-            server.evict(id_of(s), "it is my turn")
+            server.evict(id_of(s), "it is my turn; last error: none")
             assert server.session(id_of(s)) is None
         with pytest.raises(outboard.Error, match=r"it is my turn.*arrays are gone"):
             x.numpy()

@@ -21,6 +21,7 @@ from outboard_server.settings import Settings
 class Door:
     settings: Settings
     tokens_seen: list
+    sessions_ended: int = 0
 
     @property
     def address(self):
@@ -50,14 +51,20 @@ def door(tmp_path, monkeypatch):
             opened.tokens_seen.append(dict(context.invocation_metadata()).get(rpc.TOKEN_KEY))
             return ServerStatus(platform="door").SerializeToString()
 
+        def echo(frames, _):
+            try:
+                yield from frames
+            finally:
+                opened.sessions_ended += 1
+
         methods = {
             "Status": grpc.unary_unary_rpc_method_handler(status),
-            "Session": grpc.stream_stream_rpc_method_handler(lambda frames, _: frames),
+            "Session": grpc.stream_stream_rpc_method_handler(echo),
         }
         server = grpc.server(
             stack.enter_context(ThreadPoolExecutor(4)),
             [grpc.method_handlers_generic_handler(rpc.SERVICE, methods)],
-            options=listening.options(settings.listen),
+            options=listening.options(settings),
         )
         certificates = Certificates(settings) if settings.uses_tls else None
         bound = listening.bind(server, settings.listen, certificates)

@@ -7,8 +7,9 @@ import ssl
 import pytest
 
 from outboard.wire.channel import Channel
-from outboard_proto import errors
+from outboard_proto import addresses, errors
 from outboard_server import listening
+from proxy import Proxy
 from servers import eventually
 
 GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
@@ -95,3 +96,22 @@ def test_the_number_is_bounded_and_failed_handshakes_give_their_places_back(door
             with connection, contextlib.suppress(ConnectionError):
                 connection.sendall(garbage)
         eventually(lambda: is_open(server))
+
+
+def test_a_silent_client_is_dropped_soon_only_if_it_could_resume(door, monkeypatch):
+    monkeypatch.setattr(listening, "PING_SECONDS", 0.2)
+    patient, quick = door(resume_grace=0), door()
+    with Proxy(patient.address.with_secret()) as kept, Proxy(quick.address.with_secret()) as lost:
+        channels = [Channel(addresses.parse(proxy.address)) for proxy in (kept, lost)]
+        calls = [channel.open_session() for channel in channels]
+        echoes = [call.read() for call in calls]
+        for call, echo, proxy in zip(calls, echoes, (kept, lost), strict=True):
+            call.write(b"awake")
+            assert next(echo) == b"awake"
+            proxy.stall()
+        eventually(lambda: quick.sessions_ended)
+        assert not patient.sessions_ended
+        for channel, call, echo in zip(channels, calls, echoes, strict=True):
+            call.cancel()
+            echo.close()
+            channel.close()

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from google.protobuf.message import Message
 
+from outboard.wire.link import LinkEnded
 from outboard.wire.routes import Route
 from outboard_proto import errors, rpc, versions
 from outboard_proto.addresses import Address
@@ -14,7 +15,7 @@ from outboard_proto.addresses import Address
 with rpc.starting_grpc():
     import grpc
 
-    from outboard.wire.duplex import CallEnded, Duplex
+    from outboard.wire.duplex import Duplex
 
 if TYPE_CHECKING:
     from outboard.wire.trust import Trust
@@ -63,8 +64,7 @@ class Channel:
         try:
             data = method(request.SerializeToString(), CONNECT_SECONDS, self._metadata)
         except grpc.RpcError as error:
-            ended = CallEnded(error.code().value[0], error.details() or "")
-            raise self.explain(ended, connected=False) from None
+            raise self.explain(LinkEnded(error.code().value[0], error.details() or "")) from None
         return response.FromString(data)
 
     def close(self) -> None:
@@ -77,33 +77,27 @@ class Channel:
     def silence(self) -> errors.Error:
         return errors.Unavailable(f"{self._route} did not answer within {CONNECT_SECONDS} seconds")
 
-    def explain(self, error: BaseException, connected: bool) -> errors.Error:
-        where = self._route
-        if isinstance(error, errors.Error):
-            return error
-        if not isinstance(error, CallEnded):
-            return errors.Internal(f"the session with {where} failed: {error!r}")
-        code, cause = error.code, error.details.rpartition("last error: ")[2]
+    def explain(self, ending: LinkEnded, is_session: bool = False) -> errors.Error:
+        """Why a call failed, or why no session could be opened."""
+        where, code, cause = self._route, ending.code, ending.cause
         if code == errors.Unauthenticated.code:
             return errors.Unauthenticated(
                 f"{where} refused this client: {cause}. Use the address in the server's "
                 "--address-file, or set OUTBOARD_TOKEN"
             )
-        if connected and code in (errors.Unavailable.code, errors.Cancelled.code):
-            return errors.Unavailable(f"lost {where}, and this session's arrays with it: {cause}")
-        if connected:
-            return errors.from_code(code, f"{where} ended this session: {cause}")
         if code == errors.DeadlineExceeded.code:
             return self.silence()
         if code == errors.Unavailable.code:
-            if cause == error.details:  # a connection was made
+            if cause == ending.details:  # a connection was made
                 return errors.Unavailable(f"cannot use {where}: {cause}")
             from outboard.wire.diagnosis import diagnose
 
             return diagnose(self._route, self._trust) or self._route.unreachable(cause)
         if code == errors.Unimplemented.code:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
-        return errors.from_code(code, f"{where} refused this client: {cause}")
+        return errors.from_code(
+            code, f"{where} refused this client: {cause}" if is_session else cause
+        )
 
 
 def _open(route: Route, trust: Trust | None) -> grpc.Channel:

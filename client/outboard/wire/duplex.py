@@ -20,10 +20,6 @@ _NO_FLAGS = 0
 _OPENED, _WRITTEN, _READ, _ENDED = "opened", "written", "read", "ended"
 
 
-CallEnded = LinkEnded
-"""A call's gRPC status, which for a session is never good news."""
-
-
 class Duplex:
     def __init__(
         self, channel: grpc.Channel, method: str, metadata: Sequence[tuple[str, str]]
@@ -71,7 +67,7 @@ class Duplex:
             self._has_ended = True
             self._written.put(None)
         is_verdict = any(key == VERDICT_KEY for key, _ in status.trailing_metadata() or ())
-        raise CallEnded(status.code(), status.details() or "", is_verdict)
+        raise LinkEnded(status.code(), status.details() or "", is_verdict)
 
     def cancel(self) -> None:
         self._call.cancel(cygrpc.StatusCode.cancelled, "the session was closed")

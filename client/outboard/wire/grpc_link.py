@@ -36,4 +36,4 @@ class GrpcLink:
     def explain(self, ending: LinkEnded | None) -> Error:
         if ending is None:
             return self._channel.silence()
-        return self._channel.explain(ending, connected=False)
+        return self._channel.explain(ending, is_session=True)

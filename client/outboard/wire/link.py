@@ -15,6 +15,11 @@ class LinkEnded(Exception):
         super().__init__(code, details)
         self.code, self.details, self.is_verdict = code, details, is_verdict
 
+    @property
+    def cause(self) -> str:
+        """The details, less gRPC's preamble to a failure to connect."""
+        return self.details.removeprefix("failed to connect to all addresses; last error: ")
+
 
 class Link(Protocol):
     """Frames arrive whole and in order until it ends. One thread writes, and another reads.

@@ -306,7 +306,7 @@ class Tether:
 
 
 def _cause(ending: LinkEnded | None) -> str:
-    return ending.details.rpartition("last error: ")[2] if ending else "it did not answer"
+    return ending.cause if ending else "it did not answer"
 
 
 def _program_has_ended() -> bool:
