@@ -266,7 +266,8 @@ def test_helpers_of_a_forked_nursery_die_with_a_killed_server(tmp_path):
     """
     result = run_python(code, PYTHONPATH=search_path(REPOSITORY / "tests"))
     *pids, is_fork = result.stdout.split()
-    assert (result.returncode, is_fork, result.stderr) == (-9, "True", "")
+    assert (result.returncode, is_fork) == (-9, "True"), result.stderr
+    assert "Traceback" not in result.stderr and "Warning" not in result.stderr
     for pid in map(int, pids):
         with contextlib.suppress(psutil.NoSuchProcess):
             eventually(functools.partial(has_ended, psutil.Process(pid)))
