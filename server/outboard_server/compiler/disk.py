@@ -82,7 +82,6 @@ class DiskCache:
     def _write(self, key: bytes, pieces: list[bytes], size: int) -> None:
         try:
             pieces.insert(0, _header(key, pieces))
-            self._folder.mkdir(mode=0o700, exist_ok=True)
             if self._make_room(_on_disk(sum(map(len, pieces)))):
                 self._replace(key, pieces)
             self._is_failing = False
@@ -96,7 +95,11 @@ class DiskCache:
 
     def _replace(self, key: bytes, pieces: list[bytes]) -> None:
         # No fsync: after a power cut, the checksum tells.
-        descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=self._folder)
+        try:
+            descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=self._folder)
+        except FileNotFoundError:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=self._folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.writelines(pieces)
@@ -128,7 +131,7 @@ class DiskCache:
     def _list(self) -> list[tuple[int, int, str]]:
         """Each entry's last use, size and path. Clears away what killed servers left."""
         files = []
-        with os.scandir(self._folder) as listing:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._folder) as listing:
             for file in listing:
                 with contextlib.suppress(FileNotFoundError):  # another server removed it
                     status = file.stat()

@@ -89,14 +89,14 @@ class _Helper:
         built = building.build(program, options, self._client, self._ask)
         try:
             serialized = building.serialize(built, self._client)
-            # The server will do the same, and if that aborts, it must be here.
-            proof = building.load(serialized, program.callbacks, options, self._client)
+            # If loading aborts, let it be here. Plain arithmetic on one device is spared the time.
+            if program.has_control_flow or program.has_custom_calls or len(read.device_ids) > 1:
+                building.load(serialized, program.callbacks, options, self._client)
         except errors.Error as error:
             self._line.send(Report(not_portable=errors.to_wire(error).message))
             return
         report = Report(built=Built(description=built.description))
         self._line.send(report, built.optimized_program, serialized)
-        del proof  # only now, since the server is waiting
 
     def _ask(self, question: Partitioning) -> tuple[Partitioned, bytes]:
         """XLA calls this on a thread of its own, while the main one waits for the compile."""

@@ -78,16 +78,21 @@ class Job:
                 report, optimized_program, serialized = self.helper.ask(request, data, is_wanted)
             except errors.Error as error:
                 raise self._refusal or error from None
-            if report.HasField("built"):
-                return self.load(report.built.description, optimized_program, serialized)
-            if report.HasField("not_portable"):
-                _log.info("compiling a program again in the server: %r", report.not_portable)
-                return None
+            if not report.HasField("question"):
+                break
             try:
                 answer, data = self._ask_client(report.question)
                 request = Request(answer=answer)
             except Exception as error:
                 request, data = Request(failure=errors.to_wire(errors.Unknown(error))), b""
+        cause = report.not_portable
+        if report.HasField("built"):
+            try:
+                return self.load(report.built.description, optimized_program, serialized)
+            except errors.Error as error:
+                cause = str(error)
+        _log.info("compiling a program again in the server, since %r", cause)
+        return None
 
     def build_in_server(self, on_compile_again: Callable[[], None]) -> Product:
         """Nothing can stop this, and an abort in it ends the server."""

@@ -27,7 +27,8 @@ from outboard_server.compiler import helper_process
 
 _NUMBER = struct.Struct("i")
 _START = 0  # any other request is the id of a helper that has ended, and asks for its status
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
+_KEPT_FREE_BYTES = 256 << 20
 _SPAWNED = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from outboard_server.compiler.nursery import serve; serve(int(sys.argv[1]))"
@@ -166,7 +167,11 @@ def _be_helper(line: int, output: int) -> None:
     os.dup2(output, 2)
     os.set_inheritable(line, False)
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # if the nursery is killed
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # if the nursery is killed
+        if hasattr(libc, "mallopt"):  # XLA copies constants often, and fresh pages cost the most
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
         with contextlib.suppress(OSError):  # the kernel takes a helper before it takes the server
             Path("/proc/self/oom_score_adj").write_text("1000")
     helper_process.serve(socket.socket(fileno=line))

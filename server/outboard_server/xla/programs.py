@@ -34,6 +34,7 @@ class Program:
     key: bytes = b""  # equal for programs that differ only in file names and line numbers
     has_effects: bool = False
     has_control_flow: bool = False  # so its inputs decide how long it runs
+    has_custom_calls: bool = False
     callbacks: callback_sites.Sites = field(default_factory=list)
     partitioner_calls: list[Any] = field(default_factory=list)
     kernels: set[str] = field(default_factory=set)
@@ -168,6 +169,7 @@ class _Inspection:
     def _visit_custom_call(self, operation: Any) -> None:
         program, request = self._program, self._request
         target = operation.attributes["call_target_name"].value
+        program.has_custom_calls = True
         program.has_effects |= _is_set(operation, "has_side_effect")
         if _BUFFER_CALLBACK.fullmatch(target):
             raise Unimplemented(
