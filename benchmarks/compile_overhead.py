@@ -33,6 +33,11 @@ def network(layers):
         return x.sum()
     return jax.grad(loss)
 
+def many_kernels(x):
+    for index in range(400):
+        x = jnp.cumsum(jnp.concatenate([jnp.sin(x), x[:1] + index]))
+    return x
+
 def eager(n):
     x = jax.device_put(np.ones((n, 3), "float32"))
     return lambda: jnp.sin(x * 2).reshape(-1)[1:].sum().block_until_ready()
@@ -47,7 +52,7 @@ CASES = {
     "eager": eager,
     "network": lambda n: compiling(network(8), (n, 16)),
     "constant": constant,
-    "large": lambda n: compiling(network(100), (n, 16)),
+    "large": lambda n: compiling(many_kernels, (n,)),
 }
 for line in sys.stdin:
     case, n = line.split()

@@ -25,6 +25,7 @@ MAX_UNWRITTEN_BYTES = 1 << 30
 _SUFFIX = ".compiled"
 _UNFINISHED = ".unfinished"
 _ABANDONED_SECONDS = 3600
+_REPLY_SECONDS = 0.002  # a write waits so long, and leaves the GIL to the compile's reply
 _BLOCK = 4096
 _KEPT = 0.9  # of the limits, after making room
 _SCANS = 32  # while a server writes as much as the limit, to notice what others have written
@@ -71,7 +72,7 @@ class DiskCache:
             if size >= self._limit or self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
                 return
             self._unwritten_bytes += size
-        self._writer.submit(self._write, key, parts.pack(entry), size)
+        self._writer.submit(self._write, key, parts.pack(entry), size, time.monotonic())
 
     def flush(self, seconds: float) -> None:
         wait([self._writer.submit(lambda: None)], seconds)
@@ -79,7 +80,8 @@ class DiskCache:
     def _path(self, key: bytes) -> Path:
         return self._folder / (key.hex() + _SUFFIX)
 
-    def _write(self, key: bytes, pieces: list[bytes], size: int) -> None:
+    def _write(self, key: bytes, pieces: list[bytes], size: int, asked_at: float) -> None:
+        time.sleep(max(0, asked_at + _REPLY_SECONDS - time.monotonic()))
         try:
             pieces.insert(0, _header(key, pieces))
             if self._make_room(_on_disk(sum(map(len, pieces)))):
