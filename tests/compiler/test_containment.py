@@ -297,6 +297,7 @@ ABSURD_OPS = [
 def test_an_op_with_absurd_attributes(four_device_server, op, inputs, attributes):
     with outboard.connect(four_device_server.address) as s:
         x = s.tensor(np.float32([1, 2]))
-        with pytest.raises((errors.InvalidArgument, errors.ResourceExhausted), match=r"\d{10}|2\^"):
+        refusals = errors.InvalidArgument, errors.ResourceExhausted
+        with pytest.raises(refusals, match=r"\d{10}|2\^|needs [\d.]+ [TP]iB"):
             s.run("Sum", s.run(op, *[x] * inputs, **attributes)).numpy()
         assert (x + x).numpy().tolist() == [2, 4]

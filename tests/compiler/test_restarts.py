@@ -20,7 +20,7 @@ functions = [
     jax.jit(lambda x: jnp.linalg.inv(x + 50 * jnp.eye(4))),
     jax.jit(lambda x: x - x.sum(), in_shardings=split),
     jax.jit(ordered),
-    jax.jit(lambda x: (io_callback(lambda _: None, None, x, ordered=True), -x)[1], in_shardings=split),
+    jax.jit(lambda x: jax.debug.callback(len, x, ordered=True) or -x, in_shardings=split),
 ]
 for function in functions:
     compiled = function.lower(x).compile()
