@@ -15,12 +15,15 @@ def loop(x):
     return jax.lax.fori_loop(0, 3, lambda _, x: jnp.sin(x @ x), x)
 def ordered(x):
     return io_callback(np.negative, x, x, ordered=True) + 1
+def noted(x):
+    io_callback(lambda _: None, None, x, ordered=True)
+    return -x
 functions = [
     jax.jit(loop, donate_argnums=0),
     jax.jit(lambda x: jnp.linalg.inv(x + 50 * jnp.eye(4))),
     jax.jit(lambda x: x - x.sum(), in_shardings=split),
     jax.jit(ordered),
-    jax.jit(lambda x: jax.debug.callback(len, x, ordered=True) or -x, in_shardings=split),
+    jax.jit(noted, in_shardings=split),
 ]
 for function in functions:
     compiled = function.lower(x).compile()
