@@ -4,7 +4,8 @@ SOURCES := pyproject.toml setup.py client/outboard/plugin/_edge.pyx \
 	$(wildcard client/outboard/plugin/edge/*.pxi)
 BIN := .venv/bin
 
-.PHONY: demo test lint stubs test-model test-slow test-tensorflow test-ecosystem clean
+.PHONY: demo test lint stubs test-model test-slow test-soak test-fuzz test-tensorflow \
+	test-ecosystem clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/outboard run examples/train_transformer.py
@@ -24,6 +25,9 @@ stubs: .venv/ready
 
 test-model test-slow: test-%: .venv/ready
 	$(BIN)/pytest -q -m $*
+
+test-soak test-fuzz: test-%: .venv/ready
+	$(BIN)/pytest -q -s -m $*
 
 test-tensorflow test-ecosystem: test-%: .venv-%/ready
 	.venv-$*/bin/pytest -q -m $*

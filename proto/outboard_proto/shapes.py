@@ -6,9 +6,10 @@ an unknown length. So `None`, `()` and `(None,)` are three different things.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeGuard
 
@@ -29,11 +30,13 @@ def parse(lengths: Iterable[Any] | None) -> PartialShape:
     if lengths is None:
         return None
     try:
-        given = [None if length is None else operator.index(length) for length in lengths]
+        first = itertools.islice(lengths, MAX_RANK + 1)
+        given = [None if length is None else operator.index(length) for length in first]
     except TypeError:
         raise InvalidArgument(f"a shape is a list of integers or None, not {lengths!r}") from None
     if len(given) > MAX_RANK:
-        raise InvalidArgument(f"a shape has at most {MAX_RANK} axes, but this has {len(given)}")
+        rank = len(lengths) if isinstance(lengths, Sized) else "more"
+        raise InvalidArgument(f"a shape has at most {MAX_RANK} axes, but this has {rank}")
     shape = tuple(None if length == -1 else length for length in given)
     known = [length for length in shape if length is not None]
     if any(length < 0 for length in known):

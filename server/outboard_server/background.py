@@ -7,7 +7,11 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
+from outboard_proto.errors import ResourceExhausted
+
 MAX_THREADS = 128
+"""For the lanes, and as many again for the tasks that have none."""
+MAX_TASKS = 1 << 20
 
 Task = Callable[[], None]
 
@@ -18,7 +22,10 @@ class Background:
     def __init__(
         self, prepare_thread: Task, when_idle: Task, on_fault: Callable[[Exception], None]
     ) -> None:
-        self._pool = ThreadPoolExecutor(MAX_THREADS, "outboard-background", prepare_thread)
+        # Apart, or a burst of compiles would hold up the lanes that end turns on the devices.
+        self._for_lanes = ThreadPoolExecutor(MAX_THREADS, "outboard-lane", prepare_thread)
+        self._for_others = ThreadPoolExecutor(MAX_THREADS, "outboard-task", prepare_thread)
+        self._task_count = 0
         self._when_idle = when_idle
         self._on_fault = on_fault
         self._lanes: dict[Hashable, deque[Task]] = {}
@@ -27,13 +34,27 @@ class Background:
 
     def submit(self, task: Task, lane: Hashable | None = None) -> None:
         """With no lane, the task gets one of its own."""
-        lane = object() if lane is None else lane
+        pool, lane = (self._for_others, object()) if lane is None else (self._for_lanes, lane)
         with self._lock:
+            if self._closed:
+                return
+            self._task_count += 1
             if lane in self._lanes:
                 self._lanes[lane].append(task)
-            elif not self._closed:
+            else:
                 self._lanes[lane] = deque([task])
-                self._pool.submit(self._drain, lane)
+                pool.submit(self._drain, lane)
+
+    def check_room(self) -> None:
+        """For a request that can be refused, before it is submitted."""
+        if self._task_count >= MAX_TASKS:
+            raise ResourceExhausted(
+                f"this session has reached its limit of {MAX_TASKS} fetches, waits and other "
+                "requests that await an answer"
+            )
+
+    def waiting_in(self, lane: Hashable) -> int:
+        return len(self._lanes.get(lane, ()))
 
     @property
     def is_busy(self) -> bool:
@@ -45,7 +66,8 @@ class Background:
             self._closed = True
             for tasks in self._lanes.values():
                 tasks.clear()
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            for pool in (self._for_lanes, self._for_others):
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def _drain(self, lane: Hashable) -> None:
         try:
@@ -61,5 +83,6 @@ class Background:
                 del self._lanes[lane]
                 return False
             task = self._lanes[lane].popleft()
+            self._task_count -= 1
         task()
         return True

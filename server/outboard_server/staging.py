@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections import deque
@@ -13,6 +14,12 @@ from outboard_proto.framing import Array
 SMALLEST_KEPT = 32 << 20  # malloc keeps smaller blocks by itself
 LARGEST_KEPT = 1 << 30
 KEEP_SECONDS = 2
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed, for that thread's arena alone."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class StagingMemory:

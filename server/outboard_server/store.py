@@ -30,6 +30,9 @@ from outboard_server.tensors import (
     TensorType,
 )
 
+MAX_TENSORS = 1 << 22
+MAX_IDS = MAX_TENSORS + (1 << 20)
+"""A refused command still makes failed tensors, so past this only the session's end will do."""
 MAX_WAITING_JOBS = 1 << 20
 _TRIFLE_BYTES = 256
 
@@ -64,6 +67,8 @@ class TensorStore:
         self._hold_storage, self._drop_storage = hold, drop
         self.trifles: list[Buffer] = []
         """Released buffers that are too small to matter, for the owner to free when it has time."""
+        self.may_be_full = False
+        """If not, `check_room` can be skipped."""
         self._tensors: dict[int, Tensor] = {}
         self._promised: set[int] = set()  # pending ids whose buffers the client owes
         self._jobs: set[Job] = set()
@@ -75,6 +80,15 @@ class TensorStore:
 
     def __contains__(self, id: int) -> bool:
         return id in self._tensors
+
+    def check_room(self) -> None:
+        """For a command that makes tensors, and that loses nothing if it is refused."""
+        self.may_be_full = len(self._tensors) >= MAX_TENSORS
+        if self.may_be_full:
+            raise ResourceExhausted(
+                f"this session has reached its limit of {MAX_TENSORS} tensors, failed and empty "
+                "ones included; free some first"
+            )
 
     def lookup(self, ids: Iterable[int]) -> list[Tensor]:
         try:
@@ -200,7 +214,17 @@ class TensorStore:
         self._drop([tensor for id in ids if (tensor := pop(id, None))])
 
     def submit(self, job: Job, consuming: Sequence[int] = ()) -> None:
-        """Release the ids in `consuming` first, so that the job can be their last holder."""
+        """Release the ids in `consuming` first, so that the job can be their last holder.
+
+        Past the limit the job fails. If that would lose inputs or have to wait, this raises.
+        """
+        if len(self._jobs) >= MAX_WAITING_JOBS:
+            job.error = ResourceExhausted(
+                f"this session has reached its limit of {MAX_WAITING_JOBS} commands that wait "
+                "for pending tensors"
+            )
+            if consuming or job.after is not None:
+                raise job.error
         self._jobs.add(job)
         if job.after is not None:
             job.after.successor = job
@@ -212,12 +236,16 @@ class TensorStore:
             elif tensor.state is FAILED:
                 job.error = job.error or tensor.error
         self.release(consuming)
-        if len(self._jobs) > MAX_WAITING_JOBS:
-            job.error = ResourceExhausted(
-                f"more than {MAX_WAITING_JOBS} commands are waiting for pending tensors"
-            )
         self._runnable.append(job)
         self._run()
+
+    def begin(
+        self, outputs: Sequence[Tensor] = (), on_failure: Callable[[Error], None] | None = None
+    ) -> Job:
+        """A job that waits for nothing here, and so is never refused. The caller ends it."""
+        job = Job([], outputs, lambda job: None, on_failure, started=True)
+        self._jobs.add(job)
+        return job
 
     def finish(
         self, job: Job, types: Sequence[TensorType] = (), buffers: Sequence[Buffer] = ()
@@ -261,10 +289,18 @@ class TensorStore:
         self.trifles.clear()
 
     def _add(self, ids: Sequence[int], tensors: Iterable[Tensor]) -> None:
-        if not self._tensors.keys().isdisjoint(ids):
-            taken = next(id for id in ids if id in self._tensors)
+        known = self._tensors
+        if not known.keys().isdisjoint(ids):
+            taken = next(id for id in ids if id in known)
             raise InvalidArgument(f"id {taken} is already in use")
-        self._tensors.update(zip(ids, tensors, strict=True))
+        if len(known) + len(ids) >= MAX_TENSORS:
+            self.may_be_full = True
+            if len(known) + len(ids) > MAX_IDS:
+                raise ResourceExhausted(
+                    f"this session went on to {MAX_IDS} tensors, past its limit of {MAX_TENSORS}; "
+                    "failed and empty ones count until they are freed"
+                )
+        known.update(zip(ids, tensors, strict=True))
 
     def _attach(self, tensor: Tensor, type: TensorType, buffer: Buffer) -> None:
         tensor.become(READY, buffer)

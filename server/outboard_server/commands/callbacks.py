@@ -101,9 +101,7 @@ class Callbacks:
                 raise errors.from_wire(result.failure)
             if size > most_bytes:
                 raise InvalidArgument(f"it returned {size} bytes, but may return {most_bytes}")
-            self._session.uploads.receive(
-                command, data, TensorSpec([size], np.uint8), lambda raw: outcomes.put((result, raw))
-            )
+            self._session.uploads.stage(command, data, lambda raw: outcomes.put((result, raw)))
         except Error as error:
             outcomes.put(error)
 

@@ -6,7 +6,7 @@ import functools
 import time
 from typing import TYPE_CHECKING
 
-from outboard_proto.errors import Error
+from outboard_proto.errors import Error, ResourceExhausted
 from outboard_proto.v1.memory_pb2 import Credit, Reserve
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_server.memory.ledger import Account, Demand
@@ -14,10 +14,12 @@ from outboard_server.memory.ledger import Account, Demand
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
 
+MAX_WAITING_RESERVES = 1024
 # A client has this long to spend what it has just asked for, or two could recall it for ever.
 _GRACE_SECONDS = 0.05
 # One that uses its first credit says so at once, with AwaitRecall.
 _SILENCE_SECONDS = 1.0
+_LANE = "credit"
 
 
 class CreditCommands:
@@ -75,9 +77,13 @@ class CreditCommands:
             is_settled = request.surrender or (has_room and self._grant(account, demand))
         if is_settled:
             self._session.replies.post(Reply(id=command.id, credit=self._credit()))
+        elif self._session.background.waiting_in(_LANE) >= MAX_WAITING_RESERVES:
+            reason = (
+                f"this session has reached its limit of {MAX_WAITING_RESERVES} waiting reserves"
+            )
+            self._session.replies.post_outcome(command.id, ResourceExhausted(reason))
         else:  # the stream goes on, since what frees the memory may come by it
-            task = functools.partial(self._reserve_later, command.id, demand)
-            self._session.background.submit(task, "credit")
+            self._session.later(functools.partial(self._reserve_later, command.id, demand), _LANE)
 
     def _demand(self, request: Reserve) -> Demand:
         session = self._session
@@ -103,16 +109,15 @@ class CreditCommands:
 
     def _reserve_later(self, id: int, demand: Demand) -> None:
         session, space, account = self._session, self._space, self._account
-        with session.lock:
-            try:
-                space.await_quota(demand, self._ledger.fits, session.store.has_jobs_under_way)
-                with space.claim(demand, is_charged=True):
-                    pass
-                space.await_quota(demand, self._grant, session.store.has_jobs_under_way)
-            except Error as error:
-                session.replies.post_outcome(id, error)
-            else:
-                with self._pools.lock:
-                    space.settle()
-                    self._ledger.grant_slack(account, at_least=demand.peak)
-                session.replies.post(Reply(id=id, credit=self._credit()))
+        try:
+            space.await_quota(demand, self._ledger.fits, session.store.has_jobs_under_way)
+            with space.claim(demand, is_charged=True):
+                pass
+            space.await_quota(demand, self._grant, session.store.has_jobs_under_way)
+        except Error as error:
+            session.replies.post_outcome(id, error)
+        else:
+            with self._pools.lock:
+                space.settle()
+                self._ledger.grant_slack(account, at_least=demand.peak)
+            session.replies.post(Reply(id=id, credit=self._credit()))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
@@ -11,32 +13,39 @@ from outboard_proto.errors import Error
 from outboard_proto.framing import Array
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_server.store import Job
-from outboard_server.tensors import READY, Buffer, Tensor, TensorType
+from outboard_server.tensors import READY, RELEASED, Buffer, Tensor, TensorType
 
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
+
+MAX_UNCOUNTED_BYTES = 256 << 20
+"""Of released arrays that have yet to be sent. They fill a device, though no quota sees them."""
+_POLL_SECONDS = 0.1
 
 
 class DownloadCommands:
     """What the device has finished is answered at once; the rest waits in the background."""
 
     def __init__(self, session: Session) -> None:
+        self._session = session
         self._store = session.store
         self._backend = session.backend
         self._replies = session.replies
         self._vitals = session.host.vitals
         self._background = session.background
-        # Background threads remove entries without the session's lock.
-        self._being_read: dict[object, Tensor] = {}
+        self._being_read = Counter[Tensor]()
+        self._sent = threading.Condition()  # guards it, for threads without the session's lock
+        self._unchecked_bytes = 0
         self.handlers: dict[str | None, Handler] = {"fetch": self._fetch, "wait": self._wait}
 
     def being_read(self) -> Collection[Tensor]:
         """The tensors that must not be donated just now."""
-        return set(self._being_read.copy().values()) if self._being_read else ()
+        return self._being_read
 
     def when_ready(self, id: int, tensor_id: int, answer: Callable[[int, Tensor], None]) -> None:
         """Answer request `id` once a tensor has its buffer, or reply with its failure."""
         try:
+            self._background.check_room()
             (tensor,) = self._store.lookup([tensor_id])
         except Error as error:
             self._replies.post_outcome(id, error)
@@ -55,6 +64,21 @@ class DownloadCommands:
 
     def _fetch(self, command: Command, _: memoryview) -> None:
         self.when_ready(command.id, command.fetch.tensor, self._download)
+        if self._unchecked_bytes > MAX_UNCOUNTED_BYTES // 4:
+            self._unchecked_bytes = 0
+            self._await_link()
+
+    def _await_link(self) -> None:
+        """Hold up a client that makes, fetches and frees arrays faster than it reads them."""
+        session = self._session
+        # A download may be waiting for a callback's result, which needs this thread.
+        while not session.programs.last_in_lane and self._uncounted_bytes() > MAX_UNCOUNTED_BYTES:
+            with session.unlocked(), self._sent:
+                self._sent.wait(_POLL_SECONDS)
+
+    def _uncounted_bytes(self) -> int:
+        with self._sent:
+            return sum(each.type.nbytes for each in self._being_read if each.state is RELEASED)
 
     def _wait(self, command: Command, _: memoryview) -> None:
         self.when_ready(command.id, command.wait.tensor, self._confirm)
@@ -70,12 +94,20 @@ class DownloadCommands:
             try:
                 self._send(id, type, buffer, self._replies.stream)
             finally:
-                del self._being_read[key]
+                self._count_reader(tensor, -1)
 
-        self._being_read[key := object()] = tensor
+        self._count_reader(tensor, 1)
+        self._unchecked_bytes += type.nbytes
         self._in_background(
             send, buffer, "large downloads" if is_large else tensor.memory.device_id
         )
+
+    def _count_reader(self, tensor: Tensor, change: int) -> None:
+        with self._sent:
+            self._being_read[tensor] += change
+            if not self._being_read[tensor]:
+                del self._being_read[tensor]
+            self._sent.notify()
 
     def _send(
         self, id: int, type: TensorType, buffer: Buffer, send: Callable[[Reply, list[Array]], None]

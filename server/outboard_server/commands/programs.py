@@ -11,7 +11,6 @@ import numpy as np
 from outboard_proto import properties
 from outboard_proto.errors import Error, InvalidArgument, NotFound, ResourceExhausted
 from outboard_proto.framing import Array
-from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_proto.v1.programs_pb2 import Compile, Execute
 from outboard_server.commands.callbacks import Callbacks, without_server_frames
@@ -26,6 +25,10 @@ from outboard_server.xla.programs import MAX_PROGRAM_BYTES
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
 
+MAX_EXECUTABLES = 1 << 16
+MAX_WAITING_COMPILES = 1024
+_MOST_BYTES = (1 << 63) - 1  # a program's outputs can add up to more than a reply can say
+
 
 class ProgramCommands:
     def __init__(self, session: Session) -> None:
@@ -33,6 +36,7 @@ class ProgramCommands:
         self._store = session.store
         self._replies = session.replies
         self._executables: dict[int, tuple[Executable, Cost] | None] = {}  # None while it compiles
+        self._compiles = 0  # releasing its id does not stop one
         self._launch = session.launcher.launch
         self.last_in_lane: dict[int | str, Job] = {}
         """Of the executions with host callbacks that have not ended."""
@@ -79,6 +83,12 @@ class ProgramCommands:
         request = Compile(format=command.compile.format, options=command.compile.options)
 
         def start(code: Array) -> None:
+            try:
+                self._check_room()
+            except Error as error:
+                self._replies.post_outcome(id, error)
+                return
+            self._compiles += 1
             self._executables[id] = None
             task = functools.partial(self._load, id, request, code)
             self._session.background.submit(task)
@@ -89,9 +99,20 @@ class ProgramCommands:
                     f"the program has {size} bytes, past the limit of {MAX_PROGRAM_BYTES}; "
                     "pass its large constants as arguments"
                 )
-            self._session.uploads.receive(command, data, TensorSpec([size], np.uint8), start)
+            self._session.uploads.stage(command, data, start, beside=len(request.options))
         except Error as error:
             self._replies.post_outcome(id, error)
+
+    def _check_room(self) -> None:
+        if len(self._executables) >= MAX_EXECUTABLES:
+            raise ResourceExhausted(
+                f"this session has reached its limit of {MAX_EXECUTABLES} executables; free some "
+                "first, as with jax.clear_caches()"
+            )
+        if self._compiles >= MAX_WAITING_COMPILES:
+            raise ResourceExhausted(
+                f"this session has reached its limit of {MAX_WAITING_COMPILES} unfinished compiles"
+            )
 
     def _load(self, id: int, request: Compile, code: Array) -> None:
         session = self._session
@@ -104,15 +125,18 @@ class ProgramCommands:
             )
         except Error as error:
             with session.lock:
+                self._compiles -= 1
                 self._executables.pop(id, None)
             self._replies.post_outcome(id, without_server_frames(error))
             return
         cost = session.launcher.cost(executable)
         with session.lock:
+            self._compiles -= 1
             if id in self._executables:  # else the client gave up on it
                 self._executables[id] = executable, cost
         reply = Reply(id=id, compiled=executable.description)
-        reply.compiled.bytes_added, reply.compiled.bytes_at_peak = cost.growth, cost.peak
+        reply.compiled.bytes_added = min(cost.growth, _MOST_BYTES)
+        reply.compiled.bytes_at_peak = min(cost.peak, _MOST_BYTES)
         self._replies.stream(reply, [np.frombuffer(optimized, np.uint8)])
 
     def _analyze_cost(self, command: Command, _: memoryview) -> None:
@@ -139,6 +163,8 @@ class ProgramCommands:
             donated, kept = _donations(executable, request)
             donated_ids = [input_ids[position] for position in donated]
             inputs = store.lookup(input_ids)
+            if store.may_be_full and not donated:  # a refusal would lose the donated inputs
+                store.check_room()
             is_plain = not (request.completion or executable.callbacks or self.last_in_lane)
             if is_plain and all([tensor.state is READY for tensor in inputs]):  # noqa: C419 (faster)
                 outputs, deferred = self._launch(executable, cost, inputs, donated, kept), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from outboard_proto import errors, framing
 from outboard_proto.errors import Error, InvalidArgument, ResourceExhausted
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
+from outboard_proto.sizes import format_size
 from outboard_proto.v1.outboard_pb2 import Command
 from outboard_server.memory.ledger import Demand
 from outboard_server.store import Job, check_fit
@@ -27,6 +29,9 @@ if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
 
 MAX_OPEN_TRANSFERS = 1024
+MAX_STAGED_BYTES = 4 << 30
+MAX_REASON_LENGTH = 1 << 14
+_UNCOUNTED_BYTES = 64 << 10  # the limits on transfers and compiles bound these
 
 
 class UploadCommands:
@@ -36,6 +41,7 @@ class UploadCommands:
         self._backend = session.backend
         self._transfers = framing.Reassembly()
         self._charged: dict[int, Demand] = {}  # of the arrays among the transfers
+        self._staged: dict[object, int] = {}  # any thread removes entries
         self.handlers: dict[str | None, Handler] = {
             "chunk": self._chunk,
             "upload": self._upload,
@@ -45,17 +51,38 @@ class UploadCommands:
             "copy": self._copy,
         }
 
-    def receive(
-        self, command: Command, data: memoryview, spec: TensorSpec, then: Callable[[Array], None]
+    def stage(
+        self, command: Command, data: memoryview, then: Callable[[Array], None], beside: int = 0
     ) -> None:
+        """Gather bytes that no quota counts. They and `beside` count here while the array lives."""
+        size = command.data_size + command.more_size
+        is_counted = size + beside > _UNCOUNTED_BYTES
+        staged = sum(self._staged.copy().values()) if is_counted else 0
+        if staged and staged + size + beside > MAX_STAGED_BYTES:
+            raise ResourceExhausted(
+                f"this session already has {format_size(staged)} of programs and callback results "
+                f"under way, and {format_size(size + beside)} more would pass its limit of "
+                f"{format_size(MAX_STAGED_BYTES)}"
+            )
+        array = self._receive(command, data, TensorSpec([size], "uint8"), then)
+        if is_counted:
+            self._staged[key := object()] = size + beside
+            weakref.finalize(array, self._staged.pop, key).atexit = False
+
+    def _receive(
+        self, command: Command, data: memoryview, spec: TensorSpec, then: Callable[[Array], None]
+    ) -> Array:
         """Gather a command's data, chunks included, into an array. `then` must not raise."""
         size = command.data_size + command.more_size
         if size != spec.nbytes:
             raise InvalidArgument(f"{spec} takes {spec.nbytes} bytes, but {size} were sent")
-        if len(self._transfers) >= MAX_OPEN_TRANSFERS:
-            raise ResourceExhausted(f"more than {MAX_OPEN_TRANSFERS} uploads are unfinished")
+        if command.more_size and len(self._transfers) >= MAX_OPEN_TRANSFERS:
+            raise ResourceExhausted(
+                f"this session has reached its limit of {MAX_OPEN_TRANSFERS} unfinished uploads"
+            )
         array = self._backend.allocate(spec)
         self._transfers.begin(command.id, framing.bytes_of(array), data, lambda: then(array))
+        return array
 
     def copy(self, source: Tensor, memory: Memory) -> tuple[TensorType, Buffer]:
         type = tensor_type(source.spec, memory)
@@ -94,7 +121,7 @@ class UploadCommands:
                 report(None)
 
         if not command.more_size and space.take_slack(type):
-            self.receive(command, data, type.spec, attach)
+            self._receive(command, data, type.spec, attach)
             return
         demand = space.demand(f"an array of {type.spec}", type)
 
@@ -118,15 +145,13 @@ class UploadCommands:
                 report(error)
                 return
             del self._charged[id]
-            job = Job([], [tensor], lambda job: None, report)
-            store.submit(job)
-            self._allocate(functools.partial(put, job, array), demand)
+            self._allocate(functools.partial(put, store.begin([tensor], report), array), demand)
 
         self._drop(id)
         space.charge(demand)
         self._charged[id] = demand
         try:
-            self.receive(command, data, type.spec, when_whole)
+            self._receive(command, data, type.spec, when_whole)
         except Error:
             self._drop(id)
             raise
@@ -150,6 +175,11 @@ class UploadCommands:
             if error is not None:
                 self._store.fail(id, error)
 
+        try:
+            self._store.check_room()
+        except Error as error:
+            self._store.declare_failed([id], error)
+            return
         self._store.promise(id, UNKNOWN)
         try:
             spec = TensorSpec.from_wire(request.spec)
@@ -162,6 +192,7 @@ class UploadCommands:
     def _declare(self, command: Command, _: memoryview) -> None:
         request = command.declare
         try:
+            self._store.check_room()
             type = tensor_type(
                 TensorSpec.from_wire(request.spec), self._backend.memory(request.memory)
             )
@@ -184,7 +215,8 @@ class UploadCommands:
             replies.post_outcome(id, error)
 
     def _fail(self, command: Command, _: memoryview) -> None:
-        error = errors.from_wire(command.fail.failure)
+        failure = command.fail.failure
+        error = errors.from_code(failure.code, failure.message[:MAX_REASON_LENGTH])
         self._drop(command.id)
         if command.id in self._store:
             self._store.fail(command.id, error)
@@ -206,6 +238,7 @@ class UploadCommands:
             self._allocate(functools.partial(run, job), demand, is_swapped)
 
         try:
+            self._store.check_room()
             memory = self._backend.memory(command.copy.memory)
             inputs = self._store.lookup([command.copy.tensor])
         except Error as error:

@@ -75,6 +75,7 @@ class OpCommands:
             if kind in ("open_checkpoint", "open_publication"):
                 self._objects.claim(command.id)
             try:
+                self._session.background.check_room()
                 self._questions[kind](command.id, getattr(request, str(kind)))
             except Error as error:
                 self._requests.refuse(command.id, error)

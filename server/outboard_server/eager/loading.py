@@ -66,6 +66,7 @@ class CheckpointCommands:
         session, name = self._session, request.name
         store, space, backend = session.store, session.space, session.backend
         try:
+            store.check_room()
             opened = self._objects.get(request.checkpoint, "checkpoint", Opened)
             spec = opened.checkpoint.spec(name)
             memory = self._runs.memory(request.device if request.HasField("device") else None)
@@ -88,13 +89,13 @@ class CheckpointCommands:
                 array = backend.allocate(spec)
                 opened.checkpoint.read_into(name, array, progress)
                 with session.lock:
+                    session.check_open()
                     with space.claim(demand, is_charged=True), session.unlocked():
                         backend.wait(buffer := backend.put(array, type))
                     space.discharge(demand)
                     store.finish(job, [type], [buffer])
             except Exception as fault:
                 with session.lock:
-                    space.discharge(demand)
                     store.abort(job, as_error("reading a checkpoint", fault))
             session.replies.flush()
 
@@ -102,4 +103,4 @@ class CheckpointCommands:
             # In one lane, the host holds one tensor at a time.
             session.background.submit(lambda: read(job), "reading checkpoints")
 
-        store.submit(Job([], [tensor], start))
+        store.submit(Job([], [tensor], start, lambda _: space.discharge(demand)))

@@ -61,6 +61,8 @@ class Runs:
         key = operation.SerializeToString()
         try:
             inputs = store.lookup(request.inputs[:])
+            if store.may_be_full and not _is_update(operation):
+                store.check_room()
             known = self._shortcuts.get(
                 (key, *[each.state is READY and each.type for each in inputs])
             )
@@ -267,6 +269,10 @@ class Runs:
             held.clear()
         self.turns.clear()
         self.effects.clear()
+
+
+def _is_update(operation: Operation) -> bool:
+    return operation.HasField("access") and operation.access.action != Access.ACTION_READ
 
 
 def _infer(

@@ -69,6 +69,14 @@ class TraceCommands:
             if id:
                 self._requests.refuse(id, error)
             return
+        try:
+            self._session.background.check_room()
+        except Error as error:
+            if id:
+                self._requests.refuse(id, error)
+            else:
+                trace.failure = error
+            return
         step: Step | Error
         try:
             step = self._prepare(id, request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from outboard_server.memory.ledger import Account, Ledger
 from outboard_server.memory.line import Claim, Line, Resident, Victim
 from outboard_server.memory.swap import SwapSpace
 from outboard_server.settings import Settings
+from outboard_server.staging import return_freed_memory
 from outboard_server.tensors import Storage, Swapped
 from outboard_server.xla.backend import Backend
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 _ACCELERATOR_SHARE = 0.95
 _HOST_SHARE = 0.8
 _SPARE_SHARE = 1 / 64  # freed beyond the need, so that the next small claims move nothing
+_DESERTED_SECONDS = 3
 
 
 class Pools:
@@ -44,6 +47,27 @@ class Pools:
         self.swap = SwapSpace(backend, folder, swap_memory)
         self._loading: weakref.WeakKeyDictionary[Swapped, threading.Lock]
         self._loading = weakref.WeakKeyDictionary()
+        self._tidying: threading.Timer | None = None
+
+    def close(self, account: Account) -> None:
+        with self.lock:
+            self.spaces.pop(account, None)
+            self.line.residents.pop(account, None)
+            self.ledger.close(account)
+            if self.spaces:
+                return
+            if self._tidying is not None:
+                self._tidying.cancel()
+            self._tidying = tidying = threading.Timer(_DESERTED_SECONDS, self._tidy)
+        tidying.daemon = True
+        tidying.start()
+
+    def _tidy(self) -> None:
+        """Ended sessions lie in reference cycles, and an idle server never runs the collector."""
+        if not self.spaces:
+            gc.collect()
+            self._backend.free_host_memory()
+            return_freed_memory()
 
     def hold(self, account: Account, storage: Storage) -> None:
         with self.lock:

@@ -55,10 +55,7 @@ class Space:
         self.peak = self._nothing[:]
 
     def close(self) -> None:
-        with self._pools.lock:
-            self._pools.spaces.pop(self.account, None)
-            self._pools.line.residents.pop(self.account, None)
-            self._ledger.close(self.account)
+        self._pools.close(self.account)
 
     def demand(self, what: str, *types: TensorType) -> Demand:
         growth = self._nothing[:]
@@ -149,6 +146,12 @@ class Space:
         claim = Claim(self.resident, demand, inputs)
         try:
             self._await_room(claim, at_any_cost)
+            while claim.storages and not self._pins_all_inputs(claim):
+                with pools.lock:
+                    pools.release(claim)
+                self._await_room(claim, at_any_cost)
+            for tensor in inputs if claim.storages else ():
+                self.store.take_back(tensor)
             yield claim
         finally:
             with pools.lock:
@@ -195,8 +198,11 @@ class Space:
             pools.line.arrived(claim, moving + now - started, now)
             for pool, growth in enumerate(claim.demand.growth):
                 self.peak[pool] = max(self.peak[pool], self.held(pool) + growth + scratch[pool])
-        for tensor in claim.inputs if claim.storages else ():
-            self.store.take_back(tensor)
+
+    @staticmethod
+    def _pins_all_inputs(claim: Claim) -> bool:
+        """While others were brought back, an input may have been shared, and so moved out."""
+        return all(each.storage is None or each.storage in claim.storages for each in claim.inputs)
 
     def _check_could_ever_fit(self, claim: Claim) -> None:
         demand, distinct = claim.demand, {each.storage or each for each in claim.inputs}

@@ -78,7 +78,7 @@ class Archive:
         for path in sorted(self._folder.glob(f"*{_SUFFIX}")):
             try:
                 yield self._read(path)
-            except (Error, OSError, ValueError, LookupError, TypeError) as error:
+            except (Error, OSError, ValueError, LookupError, TypeError, RecursionError) as error:
                 reason = (
                     str(error) if isinstance(error, Error | OSError) else "its metadata is damaged"
                 )
@@ -148,6 +148,8 @@ class Archive:
         if path != self._path(place):
             raise file.damaged("its name does not match the owner and container inside it")
         variables = json.loads(metadata["variables"])
+        for text in (*place, metadata["structure"], *(each["name"] for each in variables)):
+            str.encode(text)  # or it would fail each listing, and not only this load
         checkpoint = _with_checksums(file, variables)
         estate = self._pools.estate(place.owner)
         container = Container({}, metadata["structure"], metadata["shared"] == "true", True)

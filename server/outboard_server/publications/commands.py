@@ -151,8 +151,7 @@ class PublicationCommands:
         unpaid = [storage.type for storage in storages if storage.payer is None]
         demand = space.demand(f"attaching {name!r:.200}", *unpaid)
         space.charge(demand)
-        job = Job([], (), lambda job: None)
-        store.submit(job)
+        job = store.begin()
         views = [store.hold_for(job, storage.type, storage) for storage in storages]
         space.discharge(demand)
         try:
@@ -174,6 +173,7 @@ class PublicationCommands:
 
     def read(self, id: int, request: ReadPublished) -> None:
         try:
+            self._session.store.check_room()
             storages = self._objects.get(request.snapshot, "snapshot", Snapshot).storages
             if request.position >= len(storages):
                 raise InvalidArgument(f"the snapshot has only {len(storages)} arrays")
