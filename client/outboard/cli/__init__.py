@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from outboard.cli import tokens, variables
+from outboard.cli.bench import bench
 from outboard.cli.run import run
 from outboard.cli.serve import serve
 from outboard.cli.status import evict, status
@@ -28,6 +29,7 @@ app.command(context_settings={"allow_interspersed_args": False}, no_args_is_help
 app.command()(status)
 app.command()(top)
 app.command()(evict)
+app.command()(bench)
 app.add_typer(tokens.app, name="token")
 app.add_typer(variables.app, name="variables")
 
