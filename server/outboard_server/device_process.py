@@ -39,18 +39,21 @@ def _serve(settings: Settings, lifeline: socket.socket, stops: Sequence[signal.S
     from outboard_proto import rpc
 
     with rpc.starting_grpc():
+        from outboard_server.compiler import fork_nursery
         from outboard_server.serve import running
         from outboard_server.stopping import drain
 
+        fork_nursery()
         signals = Signals(stops)
         causes = [signals.fileno(), lifeline.fileno()]
-        with running(settings) as (host, address):
+        with signals, running(settings) as (host, address):
             with contextlib.suppress(BrokenPipeError):
                 lifeline.sendall(f"{address.with_secret()}\n".encode())
             while lifeline.fileno() not in select.select(causes, [], [])[0]:
                 if signals.take_stops():
                     break
             drain(host, settings.drain, lambda wait: any(select.select([lifeline], [], [], wait)))
+        host.pools.swap.close()
 
 
 def _exit() -> NoReturn:

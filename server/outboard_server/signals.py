@@ -20,6 +20,13 @@ class Signals:
         for number in self._numbers:
             signal.signal(number, lambda *_: None)
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """From now on the signals do nothing, so that the process can finish stopping."""
+        signal.set_wakeup_fd(-1)
+
     def fileno(self) -> int:
         return self._reader.fileno()
 

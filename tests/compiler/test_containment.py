@@ -17,6 +17,7 @@ from outboard_proto import errors
 from outboard_proto.formats import xla_pb2
 from outboard_proto.v1.outboard_pb2 import Command
 from remote_jax import using
+from servers import Server
 
 FOUR = options(num_replicas=1, num_partitions=4, use_spmd_partitioning=True)
 FFI = "api_version = 4 : i32"
@@ -301,3 +302,11 @@ def test_an_op_with_absurd_attributes(four_device_server, op, inputs, attributes
         with pytest.raises(refusals, match=r"\d{10}|2\^|needs [\d.]+ [TP]iB"):
             s.run("Sum", s.run(op, *[x] * inputs, **attributes)).numpy()
         assert (x + x).numpy().tolist() == [2, 4]
+
+
+def test_a_result_that_the_machine_could_not_allocate_fails_its_fetch(tmp_path):
+    spread = jax.jit(lambda x: (x + 1, jnp.broadcast_to(x[0], (2**46,))))
+    with Server(tmp_path, "--device-memory", "1PiB", platform="cpu") as server, using(server):
+        with pytest.raises(jax.errors.JaxRuntimeError, match=r"[Oo]ut of memory"):
+            np.asarray(spread(jnp.ones(2))[0])
+        assert jnp.ones(2).sum() == 2

@@ -11,7 +11,6 @@ from outboard.cli.options import AddressOption, JsonOption, chosen_server
 from outboard.cli.output import Row, open_console, print_json, table
 from outboard.cli.text import printable, sendable
 from outboard_proto.errors import NotFound
-from outboard_proto.shapes import TensorSpec
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.publications_pb2 import Publication
 
@@ -48,6 +47,8 @@ def list_variables(address: AddressOption = None, as_json: JsonOption = False) -
 
 def _entries(container: Publication) -> list[dict[str, Any]]:
     """The variables that are in no container are listed one by one."""
+    from outboard_proto.shapes import TensorSpec  # NumPy stays out of `serve`'s supervisor
+
     entry = {
         "name": container.name,
         "owner": container.owner,

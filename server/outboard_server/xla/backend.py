@@ -34,6 +34,7 @@ _ATTRIBUTES = (
     "device_memory_bytes_limit",
 )
 _SHARDED_AT_ONCE = 3
+_WAIT_FOR_COLLECTIVES = "--xla_cpu_collective_call_terminate_timeout_seconds=2147483647"
 _ALIGNMENT = 64  # XLA's CPU client takes arrays that are aligned like this without a copy
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -55,6 +56,8 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
         # callback holds them all.
         threads = max(os.cpu_count() or 1, _SHARDED_AT_ONCE * (cpu_devices or 1))
         os.environ.setdefault("PJRT_NPROC", str(threads))
+        # XLA would abort the process when some devices never reach a collective.
+        os.environ["XLA_FLAGS"] = f"{_WAIT_FOR_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"
     try:
         client = jax.devices(platform)[0].client
     except RuntimeError as error:
@@ -243,6 +246,7 @@ class Backend:
         if isinstance(buffer, Swapped):
             return buffer.read()
         try:
+            buffer.block_until_ready()  # jaxlib aborts on reading one that was never allocated
             if self.platform != "cpu":
                 # An array keeps its host copy for life, so a short-lived alias makes the copy.
                 buffer = xla_client.ArrayImpl(buffer.aval, buffer.sharding, [buffer], True, True)
