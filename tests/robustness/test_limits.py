@@ -174,6 +174,11 @@ def test_a_long_reason_for_a_failure_is_cut_short(client):
         client.get(failed)
 
 
+def test_a_layout_is_refused_for_more_bytes_than_xla_can_count(client):
+    with pytest.raises(errors.InvalidArgument, match=r"2\^63 bytes"):
+        client.ask(get_default_layout={"spec": spec(1 << 31, 1 << 31)})
+
+
 def test_a_rank_is_refused_before_its_lengths_are_read():
     for lengths, rank in ((range(10**12), 10**12), (itertools.count(), "more")):
         with pytest.raises(errors.InvalidArgument, match=f"at most 64 axes, but this has {rank}"):

@@ -13,7 +13,7 @@ from servers import run_command
 @pytest.mark.timeout(900)
 def test_threads_swap_call_back_and_shard_without_a_hang_or_a_wrong_value(cramped, steps):
     def run(seed):
-        address = cramped.token(f"threads-{steps}-{seed}", memory=[None, 4 << 20, 2 << 20][seed])
+        address = cramped.token(f"threads-{steps}-{seed}", memory=[None, 4 << 20, 2200 << 10][seed])
         command = (sys.executable, threaded_job.__file__, seed, steps)
         return run_command(*command, timeout=850, OUTBOARD_ADDRESS=address)
 

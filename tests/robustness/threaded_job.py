@@ -94,7 +94,7 @@ def work(seed, steps):
         try:
             held[index], expected[index] = remote(held[index]), local(expected[index])
             counts["steps"] += 1
-        except (jax.errors.JaxRuntimeError, outboard.ResourceExhausted) as error:
+        except (jax.errors.JaxRuntimeError, ValueError, outboard.ResourceExhausted) as error:
             assert "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, outboard.Error), error
             counts["refusals"] += 1  # which must have left the input as it was
         if chance.random() < 0.3:

@@ -140,3 +140,26 @@ def test_host_memory_counts_too(address):
         with refused("needs 40.0 MiB"):
             jax.device_put(floats(40), host)
         del kept
+
+
+def test_a_loop_that_outruns_its_callbacks_does_not_pile_up_copies(limited, address):
+    """Each step donates an array that a waiting callback has yet to read."""
+    seen, most = [], 0
+
+    def note(first):
+        nonlocal most
+        if not seen:
+            eventually(lambda: limited.status(address).sessions[0].queued > 20)
+        most = max(most, limited.status(address).sessions[0].bytes_in_use)
+        seen.append(float(first))
+
+    log = jax.jit(lambda x: io_callback(note, None, x[0]))
+    step = jax.jit(lambda x: x + 1, donate_argnums=0)
+    with using(address):
+        x = step(jax.device_put(floats(8)))
+        for _ in range(40):
+            log(x)
+            x = step(x)
+        jax.effects_barrier()
+        assert (seen, float(x[0])) == (list(range(1, 41)), 41)
+    assert most <= 32 * MIB

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,16 @@ from outboard_proto.errors import Error
 from outboard_proto.v1.programs_pb2 import Execute
 from outboard_server.commands.callbacks import without_server_frames
 from outboard_server.launcher import Cost
+from outboard_server.memory.space import ROOM_PATIENCE
 from outboard_server.store import Job
-from outboard_server.tensors import Tensor
+from outboard_server.tensors import READY, Tensor
 from outboard_server.xla.executables import Executable
 
 if TYPE_CHECKING:
     from outboard_server.session import Session
+
+_POLL_SECONDS = 0.005
+_SHARE_FOR_COPIES = 1 / 4  # of what the session may hold
 
 
 class Deferred:
@@ -55,7 +60,30 @@ class Deferred:
         if self._executable.callbacks:
             self._session.later(self._run)
         else:
-            self._session.programs.beside_callbacks(self._run)
+            self._session.programs.beside_callbacks(self._run_or_wait)
+
+    def _run_or_wait(self) -> None:
+        if self._must_wait_for_readers():
+            self._session.later(self._run)  # it must not hold up what the callbacks dispatch
+        else:
+            self._run()
+
+    def _still_read(self) -> list[Tensor]:
+        """The donated inputs that go to XLA as copies, which nobody has been charged for."""
+        donated = map(self._job.inputs.__getitem__, self._donated)
+        return [each for each in donated if each.holds > 1 and not each.is_shared]
+
+    def _must_wait_for_readers(self) -> bool:
+        """Else a loop that runs ahead of its callbacks would leave a copy behind at each step."""
+        programs, space = self._session.programs, self._session.space
+        if not (programs.last_in_lane and (still_read := self._still_read())):
+            return False
+        earlier = programs.left_behind
+        earlier[:] = [(tensor, size) for tensor, size in earlier if tensor.state is READY]
+        copies = space.demand("", *(each.type for each in still_read))
+        most = space.limit(still_read[0].type.pool) * _SHARE_FOR_COPIES
+        is_too_much = bool(earlier) and sum(size for _, size in earlier) + copies.peak > most
+        return is_too_much or not space.fits(copies)
 
     def _run(self) -> None:
         session, executable, job = self._session, self._executable, self._job
@@ -67,6 +95,15 @@ class Deferred:
                 functools.partial(self._blocks_others, self._launches_by_others()),
             )
         try:
+            # In the end it goes on, since a callback may be waiting for its outputs.
+            deadline = time.monotonic() + ROOM_PATIENCE
+            while self._must_wait_for_readers() and time.monotonic() < deadline:
+                with session.unlocked():
+                    time.sleep(_POLL_SECONDS)
+            if session.programs.last_in_lane and (still_read := self._still_read()):
+                largest = max(still_read, key=lambda each: each.type.nbytes)
+                size = sum(each.type.nbytes for each in still_read)
+                session.programs.left_behind.append((largest, size))
             outputs = session.launcher.launch_in_turn(
                 executable,
                 self._cost,

@@ -17,7 +17,7 @@ from outboard_server.commands.callbacks import Callbacks, without_server_frames
 from outboard_server.commands.deferred import Deferred
 from outboard_server.launcher import Cost
 from outboard_server.store import Job
-from outboard_server.tensors import READY
+from outboard_server.tensors import READY, Tensor
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.options import read_options
 from outboard_server.xla.programs import MAX_PROGRAM_BYTES
@@ -40,6 +40,8 @@ class ProgramCommands:
         self._launch = session.launcher.launch
         self.last_in_lane: dict[int | str, Job] = {}
         """Of the executions with host callbacks that have not ended."""
+        self.left_behind: list[tuple[Tensor, int]] = []
+        """Per execution, the largest and the size of the donated inputs that those still read."""
         self.callbacks = Callbacks(session)
         self.handlers: dict[str | None, Handler] = {
             "compile": self._compile,

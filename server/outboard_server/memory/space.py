@@ -219,14 +219,24 @@ class Space:
     def held(self, pool: int) -> int:
         return self.account.held(pool) - self.account.owed[pool]
 
+    def limit(self, pool: int) -> int:
+        capacity = self._ledger.capacities[pool]
+        return min(capacity, self.account.least_quota or capacity)
+
+    def fits(self, demand: Demand) -> bool:
+        """Whether the quotas would allow it just now."""
+        with self._pools.lock:
+            self.settle()
+            return self._ledger.fits(self.account, demand)
+
     def memory_stats(self, pool: int) -> dict[str, int]:
         """The session's own, named as in PJRT. Swapped arrays count, as they do for its quota."""
-        held, capacity = self.held(pool), self._ledger.capacities[pool]
+        held = self.held(pool)
         self.peak[pool] = max(self.peak[pool], held)
         return {
             "bytes_in_use": held,
             "peak_bytes_in_use": self.peak[pool],
-            "bytes_limit": min(capacity, self.account.least_quota or capacity),
+            "bytes_limit": self.limit(pool),
         }
 
     def make(
