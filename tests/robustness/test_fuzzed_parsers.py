@@ -38,6 +38,12 @@ from robustness.mutations import (
 
 PERSISTED = Path(__file__).parents[1] / "sharing" / "format-1"
 
+# Libraries say these of odd input. Only the tests make errors of warnings.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*invalid (octal )?escape sequence:DeprecationWarning",
+    "ignore:Data type alias 'a':DeprecationWarning",
+)
+
 
 @pytest.fixture(params=[1, pytest.param(60, marks=pytest.mark.fuzz)], ids=["short", "long"])
 def fuzz(request):
