@@ -6,12 +6,18 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from servers import Server, eventually
+import detours
+from outboard_proto import lanes
+from servers import TRANSPORT, Server, eventually
 
 # This process's own JAX is the reference, and must leave a GPU to the servers.
 os.environ.pop("OUTBOARD_ADDRESS", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+os.environ["OUTBOARD_TRANSPORT"] = TRANSPORT
+if TRANSPORT in lanes.NAMES:
+    detours.install()
 
 # A run in the background inherits an ignored SIGINT, and would pass that on to its programs.
 signal.signal(signal.SIGINT, signal.default_int_handler)

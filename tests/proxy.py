@@ -11,10 +11,12 @@ import dataclasses
 import random
 import socket
 import struct
+import sys
 import threading
 import time
 
-from outboard_proto import addresses
+import detours
+from outboard_proto import addresses, lanes
 
 _READ_BYTES = 256 << 10
 _QUEUED_READS = 64  # in each direction; a sender that outruns them is held back, as by a network
@@ -31,7 +33,7 @@ class Proxy:
         self.connections = 0
         """How many have been passed on to the server."""
         self.cuts = 0
-        """How many have been cut."""
+        """How many have been cut. Neither counts the lanes that `detours` adds to them."""
         self.bytes_up = self.bytes_down = 0
         self._target = addresses.parse(address)
         self._open = set()
@@ -49,6 +51,12 @@ class Proxy:
         self._thread = threading.Thread(target=self._loop.run_forever, name="proxy", daemon=True)
         self._thread.start()
         self.accept()
+        self._lane_door = socket.socket(socket.AF_UNIX)
+        if sys.platform == "linux":
+            self._lane_door.bind(detours.door(self.port))
+            self._lane_door.listen()
+            self._call(self._loop.add_reader, self._lane_door, self._admit_lane)
+        detours.PORTS.add(self.port)
 
     def __enter__(self):
         return self
@@ -63,6 +71,9 @@ class Proxy:
                 await asyncio.wait(others, timeout=0.1)
 
         self.refuse()
+        detours.PORTS.remove(self.port)
+        self._call(self._loop.remove_reader, self._lane_door)
+        self._lane_door.close()
         self._await(finish())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -185,17 +196,14 @@ class Proxy:
 
     def _cut(self, tell):
         for connection in self._open:
-            self.cuts += not connection.is_cut
+            self.cuts += not connection.is_cut and not connection.lane
             connection.cut(tell)
 
     async def _listen(self, listener):
         def admit():
             with contextlib.suppress(BlockingIOError):
-                connection = _Connection(listener.accept()[0])
-                if not self._is_stalled:
-                    connection.flows.set()
-                self._open.add(connection)
-                connection.task = asyncio.create_task(self._serve(connection))
+                family = socket.AF_UNIX if self._target.path else socket.AF_INET
+                self._admit(_Connection(listener.accept()[0]), socket.socket(family))
 
         with listener:
             self._loop.add_reader(listener, admit)
@@ -204,17 +212,30 @@ class Proxy:
             finally:
                 self._loop.remove_reader(listener)
 
-    async def _serve(self, connection):
+    def _admit_lane(self):
+        client, _ = self._lane_door.accept()
+        name, descriptors, *_ = socket.recv_fds(client, 16, 1)
+        client.send(b"!")
+        self._admit(_Connection(client, name.decode()), socket.socket(fileno=descriptors[0]))
+
+    def _admit(self, connection, server):
+        if not self._is_stalled:
+            connection.flows.set()
+        self._open.add(connection)
+        connection.task = asyncio.create_task(self._serve(connection, server))
+
+    async def _serve(self, connection, server):
         target, client = self._target, connection.client
         place = target.path or (target.host, target.port)
-        with client, socket.socket(socket.AF_UNIX if target.path else socket.AF_INET) as server:
+        with client, server:
             for end in (client, server):
                 end.setblocking(False)
                 if end.family == socket.AF_INET:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with contextlib.suppress(OSError):
-                await self._loop.sock_connect(server, place)
-                self.connections += 1
+                if not connection.lane:
+                    await self._loop.sock_connect(server, place)
+                    self.connections += 1
                 await self._relay(connection, server)
             if connection.is_cut:
                 await _reset(client)
@@ -249,6 +270,7 @@ class Proxy:
         await asyncio.Event().wait()  # the other task closes, once the data before has arrived
 
     async def _pass_on(self, connection, queue, sink):
+        weigh = _SharedBytes().weigh if connection.lane == "local" else len
         while True:
             due, data = await queue.get()
             if (wait := due - time.monotonic()) > 0:
@@ -256,16 +278,16 @@ class Proxy:
             await connection.flows.wait()
             if not data:
                 return
-            tell = None
+            tell, size = None, weigh(data)
             if self._fuse is not None:
                 count, how = self._fuse
-                self._fuse = (count - len(data), how) if count > len(data) else None
+                self._fuse = (count - size, how) if count > size else None
                 if self._fuse is None:
-                    data, tell = data[:count], how
+                    data, size, tell = data[:count], count, how
             if sink is connection.client:
-                self.bytes_down += len(data)
+                self.bytes_down += size
             else:
-                self.bytes_up += len(data)
+                self.bytes_up += size
             try:
                 await self._loop.sock_sendall(sink, data)
             finally:
@@ -273,9 +295,25 @@ class Proxy:
                     self._cut(tell)
 
 
+class _SharedBytes:
+    """Follows one direction of a local lane, to count the data that goes by shared memory too."""
+
+    def __init__(self):
+        self._unread, self._offset = b"", 0
+
+    def weigh(self, data):
+        size, unread = len(data), self._unread + data
+        while self._offset + lanes.HEADER.size <= len(unread):
+            message, shared, slot = lanes.HEADER.unpack_from(unread, self._offset)
+            self._offset += lanes.HEADER.size + message + (0 if slot else shared)
+            size += shared if slot else 0
+        self._unread, self._offset = unread[self._offset :], max(self._offset - len(unread), 0)
+        return size
+
+
 class _Connection:
-    def __init__(self, client):
-        self.client = client
+    def __init__(self, client, lane=None):
+        self.client, self.lane = client, lane
         self.task = None
         self.flows, self.is_broken, self.is_over = (asyncio.Event() for _ in range(3))
 

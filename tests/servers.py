@@ -1,7 +1,8 @@
 """Real servers and clients, each in a process of its own.
 
 OUTBOARD_TEST_PLATFORM=gpu runs the tests against a GPU server, and OUTBOARD_TEST_SERVER_PYTHON
-against servers from another environment, with another jaxlib.
+against servers from another environment, with another jaxlib. OUTBOARD_TEST_TRANSPORT=grpc, tcp or
+local runs them over that transport, through a `Proxy` too.
 """
 
 import contextlib
@@ -13,8 +14,9 @@ import textwrap
 import time
 from pathlib import Path
 
+import detours
 from outboard.wire.channel import Channel
-from outboard_proto import addresses
+from outboard_proto import addresses, lanes
 from outboard_proto.v1.admin_pb2 import (
     CreateTokenRequest,
     CreateTokenResponse,
@@ -27,6 +29,8 @@ from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 
 PLATFORM = os.environ.get("OUTBOARD_TEST_PLATFORM", "cpu")
 SERVER_PYTHON = os.environ.get("OUTBOARD_TEST_SERVER_PYTHON", sys.executable)
+TRANSPORT = os.environ.get("OUTBOARD_TEST_TRANSPORT", "auto")
+LANES = lanes.NAMES if sys.platform == "linux" else ("tcp",)
 OUTBOARD = [sys.executable, "-m", "outboard"]
 REPOSITORY = Path(__file__).parents[1]
 
@@ -35,7 +39,17 @@ def environment(**overrides):
     """This process's environment, without the developer's own Outboard and JAX settings."""
     ours = ("OUTBOARD_", "JAX_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    kept["OUTBOARD_TRANSPORT"] = TRANSPORT
     return kept | {name: str(value) for name, value in overrides.items()}
+
+
+def _program(code, variables):
+    """The code, and its environment. One that must take a lane past a proxy is given a detour."""
+    code, address = textwrap.dedent(code), str(variables.get("OUTBOARD_ADDRESS"))
+    is_forced = variables.get("OUTBOARD_TRANSPORT", TRANSPORT) in lanes.NAMES
+    if is_forced and any(f":{port}" in address for port in detours.PORTS):
+        return detours.PRELUDE + code, {"PYTHONPATH": search_path(REPOSITORY / "tests")} | variables
+    return code, variables
 
 
 def search_path(folder):
@@ -138,9 +152,10 @@ class Server:
     @contextlib.contextmanager
     def start(self, code, **variables):
         """Run a client program beside the test, with pipes to talk through."""
+        code, variables = _program(code, {"OUTBOARD_ADDRESS": self.address} | variables)
         with subprocess.Popen(
-            [sys.executable, "-u", "-c", textwrap.dedent(code)],
-            env=environment(**{"OUTBOARD_ADDRESS": self.address} | variables),
+            [sys.executable, "-u", "-c", code],
+            env=environment(**variables),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -163,4 +178,5 @@ def run_command(*command, timeout=150, **variables):
 
 
 def run_python(code, **variables):
-    return run_command(sys.executable, "-c", textwrap.dedent(code), **variables)
+    code, variables = _program(code, variables)
+    return run_command(sys.executable, "-c", code, **variables)

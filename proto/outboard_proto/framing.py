@@ -6,6 +6,7 @@ here, because protobuf would copy it twice more on each side.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -30,6 +31,26 @@ Item = TypeVar("Item", Command, Reply)
 _DATA_TAG = b"\x0a"  # field 1, length-delimited
 _SMALL_BYTES = 1 << 14
 _NO_DATA = memoryview(b"")
+
+
+class Parts:
+    """A frame whose data lies apart from the rest of its message, which spares a copy."""
+
+    __slots__ = ("data", "message")
+
+    def __init__(self, message: bytes, data: memoryview) -> None:
+        self.message, self.data = message, data
+
+    def __len__(self) -> int:
+        return len(self.message) + len(self.data)
+
+    def __bytes__(self) -> bytes:
+        return _join(self.message, [self.data])
+
+
+RawFrame: TypeAlias = bytes | Parts
+Placer: TypeAlias = Callable[[bytes, int], memoryview | None]
+"""Given a message and the size of its data, says where that data will end up, if it knows."""
 
 
 def write_varint(value: int) -> bytes:
@@ -57,18 +78,27 @@ def read_varint(data: Data, offset: int) -> tuple[int, int]:
 
 def encode(message: Batch | Replies, data: Sequence[Data] = ()) -> bytes:
     rest = message.SerializeToString()
-    if not data:
-        return rest
-    return b"".join([_DATA_TAG, write_varint(sum(map(len, data))), *data, rest])
+    return _join(rest, data) if data else rest
 
 
-def decode(kind: type[Frame], frame: bytes) -> tuple[Frame, memoryview]:
-    data, rest = _NO_DATA, frame
-    if frame[:1] == _DATA_TAG:
-        size, start = read_varint(frame, 1)
-        if start + size > len(frame):
-            raise InvalidArgument("a message is shorter than the data that it announces")
-        data, rest = memoryview(frame)[start : start + size], frame[start + size :]
+def _join(message: bytes, data: Sequence[Data]) -> bytes:
+    return b"".join([_DATA_TAG, write_varint(sum(map(len, data))), *data, message])
+
+
+def take_apart(frame: RawFrame) -> tuple[bytes, memoryview]:
+    """The rest of the message, and the data."""
+    if isinstance(frame, Parts):
+        return frame.message, frame.data
+    if frame[:1] != _DATA_TAG:
+        return frame, _NO_DATA
+    size, start = read_varint(frame, 1)
+    if start + size > len(frame):
+        raise InvalidArgument("a message is shorter than the data that it announces")
+    return frame[start + size :], memoryview(frame)[start : start + size]
+
+
+def decode(kind: type[Frame], frame: RawFrame) -> tuple[Frame, memoryview]:
+    rest, data = take_apart(frame)
     message = kind()
     try:
         message.ParseFromString(rest)
@@ -124,7 +154,7 @@ def with_data(items: Iterable[Item], data: memoryview) -> Iterator[tuple[Item, m
         if size := item.data_size:
             if offset + size > len(data):
                 raise InvalidArgument(f"id {item.id} claims more data than its message holds")
-            yield item, data[offset : offset + size]
+            yield item, data if size == len(data) else data[offset : offset + size]
             offset += size
         else:
             yield item, _NO_DATA
@@ -144,6 +174,7 @@ class Reassembly:
 
     def __init__(self) -> None:
         self._open: dict[int, tuple[memoryview, Callable[[], None]]] = {}
+        self._placed: weakref.ref[memoryview] | None = None
 
     def __contains__(self, id: int) -> bool:
         return id in self._open
@@ -156,6 +187,18 @@ class Reassembly:
         self._open[id] = into, then
         self.add(id, data)
 
+    def place(self, items: Sequence[Command] | Sequence[Reply], size: int) -> memoryview | None:
+        """Where to receive a frame's data, if all of it is the next chunk of one transfer.
+
+        The frame must then be the next to be taken, if it arrives whole.
+        """
+        if len(items) != 1 or items[0].data_size != size or not items[0].HasField("chunk"):
+            return None
+        if (transfer := self._open.get(items[0].id)) is None or size > len(transfer[0]):
+            return None
+        self._placed = weakref.ref(room := transfer[0][:size])
+        return room
+
     def add(self, id: int, data: memoryview) -> None:
         """Chunks of a transfer that was refused or dropped are ignored."""
         if (transfer := self._open.pop(id, None)) is None:
@@ -163,7 +206,8 @@ class Reassembly:
         room, then = transfer
         if len(data) > len(room):
             raise InvalidArgument(f"id {id} got more data than it announced")
-        room[: len(data)] = data
+        if self._placed is None or self._placed() is not data:
+            room[: len(data)] = data
         if len(data) < len(room):
             self._open[id] = room[len(data) :], then
         else:

@@ -8,9 +8,12 @@ frames. Nothing here does I/O or takes a lock.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from outboard_proto.errors import InvalidArgument, ResourceExhausted
+from outboard_proto.framing import RawFrame
+
+Kept = TypeVar("Kept", bound=RawFrame)
 
 REPLAY_BYTES = 32 << 20
 """A sender waits while this much is unacknowledged. It fills 1 Gbit/s at 200 ms."""
@@ -20,17 +23,14 @@ FRAME_OVERHEAD = 256
 VERDICT_KEY = "outboard-verdict"
 """The trailer that tells the server's own ending of a gRPC call from the network's."""
 
-Remake = Callable[[], bytes]
-"""Kept in place of a frame whose data is still at hand."""
 
-
-class Replay:
+class Replay(Generic[Kept]):
     """The frames that may not have arrived. One thread may add while another acknowledges."""
 
     def __init__(self, limit: int = REPLAY_BYTES) -> None:
         self.end = 0
         """The count after the newest frame."""
-        self._frames: deque[tuple[int, int, bytes | Remake]] = deque()  # with end and cost
+        self._frames: deque[tuple[int, int, Kept]] = deque()  # with end and cost
         self._start = 0
         self._spent = 0
         self._allowed = limit
@@ -38,10 +38,10 @@ class Replay:
     def is_full(self) -> bool:
         return self._spent >= self._allowed
 
-    def add(self, end: int, frame: bytes, remake: Remake | None = None) -> None:
+    def add(self, end: int, frame: Kept) -> None:
         self.end, cost = end, len(frame) + FRAME_OVERHEAD
         self._spent += cost
-        self._frames.append((end, cost, remake or frame))
+        self._frames.append((end, cost, frame))
 
     def acknowledge(self, count: int) -> None:
         """Forget the frames that end by `count`. A count that is out of date does nothing."""
@@ -62,11 +62,10 @@ class Replay:
                 "sent, and a message arrives whole or not at all"
             )
 
-    def after(self, count: int) -> list[bytes]:
+    def after(self, count: int) -> list[Kept]:
         """What to send again to a peer that has had `count`."""
         self.check(count)
-        kept = [frame for end, _, frame in self._frames.copy() if end > count]
-        return [frame() if callable(frame) else frame for frame in kept]
+        return [frame for end, _, frame in self._frames.copy() if end > count]
 
     def clear(self) -> None:
         self.acknowledge(self.end)
@@ -80,7 +79,7 @@ class Receipts:
         self._every = every
         self._unreported = 0
 
-    def add(self, frame: bytes) -> bool:
+    def add(self, frame: RawFrame) -> bool:
         """Whether a report is due, even if there is no batch for it to ride on."""
         self.count += 1
         self._unreported += len(frame) + FRAME_OVERHEAD
@@ -101,11 +100,11 @@ class Backlog:
     """
 
     def __init__(self, limit: int = REPLAY_BYTES) -> None:
-        self.frames: deque[bytes] = deque()
+        self.frames: deque[RawFrame] = deque()
         self._limit = limit
         self._size = 0
 
-    def add(self, frame: bytes) -> None:
+    def add(self, frame: RawFrame) -> None:
         if self._size >= self._limit:
             raise ResourceExhausted(
                 f"the client has more than {self._limit} bytes of commands queued, and does not "
@@ -114,7 +113,7 @@ class Backlog:
         self._size += len(frame) + FRAME_OVERHEAD
         self.frames.append(frame)
 
-    def pop(self) -> bytes:
+    def pop(self) -> RawFrame:
         frame = self.frames.popleft()
         self._size -= len(frame) + FRAME_OVERHEAD
         return frame

@@ -16,6 +16,7 @@ from outboard_proto.v1 import outboard_pb2
 SERVICE: str = outboard_pb2.DESCRIPTOR.services_by_name["Outboard"].full_name
 TOKEN_KEY = "authorization"
 TOKEN_PREFIX = "Bearer "
+LANES_KEY = "outboard-lanes"
 
 CLIENT_PING_MS = 3000
 

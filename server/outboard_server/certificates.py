@@ -36,6 +36,7 @@ class Certificates:
             self.client_roots = pem.read_roots(settings.tls_client_ca)
         self._files = (settings.tls_cert, settings.tls_key) if settings.tls_cert else None
         self._lock = threading.Lock()
+        self._context: tuple[pem.Identity, ssl.SSLContext] | None = None
         self._stamps = self._read_stamps()
         self._identity = _operators(*self._files) if self._files else _own(settings.state_dir)
 
@@ -52,6 +53,24 @@ class Certificates:
                     _log.info("took up the new certificate in %s", self._files[0])
                     self.on_renewal()
             return self._identity
+
+    def context(self) -> ssl.SSLContext:
+        """The same rules, for a plain socket that has just come."""
+        identity = self.current()
+        with self._lock:
+            if self._context is None or self._context[0] is not identity:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                context.num_tickets = 0
+                context.options |= ssl.OP_NO_RENEGOTIATION
+                identity.load_into(context)
+                if self.client_roots is not None:
+                    context.verify_mode = ssl.CERT_REQUIRED
+                    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+                    context.load_verify_locations(
+                        cadata=self.client_roots.decode("ascii", "ignore")
+                    )
+                self._context = identity, context
+            return self._context[1]
 
     def vouch(self, address: Address) -> Address:
         """Add what lets a client check this server: a pin, unless public authorities will do."""

@@ -113,12 +113,17 @@ class Connection:
     def _serve(self) -> None:
         try:
             self.session.backend.isolate_thread()
-            while arrival := self.tether.receive():
+            while arrival := self.tether.receive(self._place):
                 self._take(*arrival)
                 del arrival  # or an idle session would keep its last frame
         except Exception as error:
             self._end_for(error)
         self.has_stopped.set()
+
+    def _place(self, message: bytes, size: int) -> memoryview | None:
+        return self.session.uploads._transfers.place(
+            framing.decode(Batch, message)[0].commands, size
+        )
 
     def _end_for(self, error: Exception) -> None:
         if isinstance(error, Error):

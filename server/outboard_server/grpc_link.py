@@ -17,6 +17,7 @@ from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from outboard_proto import errors
 from outboard_proto.errors import Error
+from outboard_proto.framing import Placer, RawFrame
 from outboard_proto.replay import VERDICT_KEY
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
@@ -41,9 +42,10 @@ class GrpcLink:
         self._is_over = self._has_sent = False
         self.when_over(self._release)
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: RawFrame) -> None:
         if self._is_over:
             return
+        frame = bytes(frame)
         self._may_send.get()
         with self._lock:
             if self._is_over:
@@ -56,7 +58,7 @@ class GrpcLink:
                     return
             self._start((cygrpc.SendMessageOperation(frame, _NO_FLAGS),), self._on_sent)
 
-    def receive(self, timeout: float | None = None) -> bytes | None:
+    def receive(self, timeout: float | None = None, place: Placer | None = None) -> bytes | None:
         if self._is_over:
             return None
         self._start((cygrpc.ReceiveMessageOperation(_NO_FLAGS),), self._on_received)

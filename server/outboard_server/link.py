@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from outboard_proto.errors import Error
+from outboard_proto.framing import Placer, RawFrame
 
 
 class Link(Protocol):
@@ -17,11 +18,15 @@ class Link(Protocol):
 
     transport: str
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: RawFrame) -> None:
         """Blocks while the client does not read. Once the link is over, the frame is dropped."""
 
-    def receive(self, timeout: float | None = None) -> bytes | None:
-        """None once no more will come. After a TimeoutError the link can only be ended."""
+    def receive(self, timeout: float | None = None, place: Placer | None = None) -> RawFrame | None:
+        """None once no more will come. It may put the frame's data where `place` says.
+
+        The timeout is for the first frame. After a TimeoutError the link can only be ended.
+        An `Error` says that the client has sent something that is no frame.
+        """
 
     def when_over(self, callback: Callable[[], None]) -> None:
         """Call back, on any thread, even if nobody is receiving. The callback must not block."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from outboard_proto import errors, framing
-from outboard_proto.framing import Array, Data
+from outboard_proto.framing import Array, Data, Parts, RawFrame
 from outboard_proto.replay import REPLAY_BYTES
 from outboard_proto.v1.outboard_pb2 import Empty, Replies, Reply
 
@@ -19,17 +18,14 @@ _TOO_MUCH_QUEUED = (
     "fetch fewer arrays at a time"
 )
 # A chunk with this much behind it is acknowledged before `stream` returns. So the array itself can
-# serve for a replay, and the next frame can take this one's memory while that is in the cache.
+# serve for sending and for a replay, with no copy.
 _LENDING_BYTES = REPLAY_BYTES + 2 * framing.CHUNK_BYTES
 
 
 class ReplyStream:
-    """`send` blocks while the client is too far behind, which holds up that session alone.
+    """`send` blocks while the client is too far behind, which holds up that session alone."""
 
-    It takes a frame and, at times, a `Remake` of it.
-    """
-
-    def __init__(self, send: Callable[..., None]) -> None:
+    def __init__(self, send: Callable[[RawFrame], None]) -> None:
         self.acknowledged = 0
         self.is_full = False
         """Whether to flush before posting more."""
@@ -119,7 +115,6 @@ class ReplyStream:
         if self._closed:
             self._lent = None
         elif len(data) == 1 and data[0] is self._lent:
-            remake = functools.partial(framing.encode, frame, data)
-            self._send(remake(), remake)
+            self._send(Parts(framing.encode(frame), memoryview(data[0])))
         else:
             self._send(framing.encode(frame, data))

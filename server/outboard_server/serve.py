@@ -19,6 +19,7 @@ from outboard_server import listening, service
 from outboard_server.advertising import Advertisement
 from outboard_server.authentication import TokenCheck
 from outboard_server.host import Host
+from outboard_server.lane_doors import LaneDoors
 from outboard_server.roster import MAX_SESSIONS
 from outboard_server.settings import Settings
 from outboard_server.stopping import finish
@@ -53,11 +54,13 @@ def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
     )
     with _explaining(f"listen on {settings.listen}"):
         bound = listening.bind(server, settings.listen, certificates)
+    with _explaining(f"listen on port {settings.tcp_port}, the --tcp-port"):
+        doors = LaneDoors(bound, settings.tcp_port, certificates) if settings.lanes else None
     advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates)
     host = Host(open_backend(settings.platform, settings.cpu_devices), settings, tokens)
     for source in settings.ffi:
         load_handlers(source, host.backend.platform)
-    server.add_generic_rpc_handlers([service.handlers(host)])
+    server.add_generic_rpc_handlers([service.handlers(host, doors)])
     reflection.enable_server_reflection([rpc.SERVICE, reflection.SERVICE_NAME], server)
     devices = host.backend.description.devices
     # What the imports made is never garbage, and looking through it pauses every session.
@@ -66,6 +69,8 @@ def running(settings: Settings) -> Iterator[tuple[Host, Address]]:
     with contextlib.ExitStack() as stack:
         stack.callback(finish, host.compiler.close)
         stack.callback(lambda: server.stop(_FLUSH_SECONDS).wait(timeout=1))
+        if doors is not None:
+            stack.callback(doors.close)
         stack.callback(advertisement.withdraw)
         with _explaining(f"write the address file {settings.address_file}"):
             advertisement.publish()

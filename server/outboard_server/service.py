@@ -13,14 +13,20 @@ from outboard_server.authentication import caller
 from outboard_server.grpc_link import GrpcLink
 from outboard_server.handshake import Handshakes
 from outboard_server.host import Host
+from outboard_server.lane_doors import LaneDoors
+from outboard_server.lane_link import LaneLink
+from outboard_server.link import Link
 
 
-def handlers(host: Host) -> grpc.GenericRpcHandler:
+def handlers(host: Host, doors: LaneDoors | None) -> grpc.GenericRpcHandler:
     handshakes = Handshakes(host.roster)
 
     def session(_: object, context: grpc.ServicerContext, respond: Any) -> None:
-        authenticate = functools.partial(caller, host.tokens, context.invocation_metadata())
-        handshakes.answer(GrpcLink(context, respond), authenticate)
+        metadata: Any = context.invocation_metadata()
+        link: Link = GrpcLink(context, respond)
+        if doors and (wanted := dict(metadata).get(rpc.LANES_KEY)):
+            link = LaneLink(link, doors, str(wanted).split(","), context.peer())
+        handshakes.answer(link, functools.partial(caller, host.tokens, metadata))
 
     # The call then stays open after its handler has returned, as in gRPC's own health service.
     session.experimental_non_blocking = True  # type: ignore[attr-defined]

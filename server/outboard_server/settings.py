@@ -38,12 +38,18 @@ class Settings:
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
     plaintext: bool = False
+    lanes: bool = True
+    tcp_port: int = 0
 
     def __post_init__(self) -> None:
         if self.plaintext and self._asks_for_tls:
             raise InvalidArgument("--plaintext cannot go with --tls or any other --tls-... flag")
         if self.tls_key and not self.tls_cert:
             raise InvalidArgument("--tls-key needs --tls-cert too")
+        if self.tcp_port and (self.listen.path or not self.lanes):
+            raise InvalidArgument("--tcp-port cannot go with --no-lanes or a Unix socket")
+        if self.tcp_port and self.tcp_port == self.listen.port:
+            raise InvalidArgument(f"--tcp-port needs another port than --listen's {self.tcp_port}")
         if (place := self.advertise) is not None:
             if place.path or place.is_wildcard:
                 raise InvalidArgument(f"--advertise needs a host that clients can use, not {place}")

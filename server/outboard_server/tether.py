@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 from outboard_proto import framing
 from outboard_proto.errors import Error, InvalidArgument
-from outboard_proto.replay import Backlog, Remake, Replay
+from outboard_proto.framing import Placer, RawFrame
+from outboard_proto.replay import Backlog, Replay
 from outboard_proto.v1.outboard_pb2 import Batch, Replies, Resume, Welcome
 from outboard_server.link import Link
 
@@ -39,7 +40,7 @@ class Tether:
         self.latest = link
         self._on_change, self._on_end = on_change, on_end
         self._can_resume = can_resume
-        self._replay = Replay()
+        self._replay: Replay[RawFrame] = Replay()
         self._backlog = Backlog()
         self._commands = 0
         self._attempt = 0
@@ -77,7 +78,7 @@ class Tether:
     def _catch_up(self, link: Link, welcome: Welcome, count: int) -> None:
         """Until this is done, other threads' frames only join the replay."""
         link.when_over(functools.partial(self._lose, link))
-        frames = [framing.encode(Replies(welcome=welcome))]
+        frames: list[RawFrame] = [framing.encode(Replies(welcome=welcome))]
         while frames:
             for frame in frames:
                 link.send(frame)
@@ -88,7 +89,7 @@ class Tether:
                 if not frames:
                     self._outlet = link
 
-    def send(self, frame: bytes, remake: Remake | None = None) -> None:
+    def send(self, frame: RawFrame) -> None:
         """For one thread at a time. Blocks while the client is too far behind, lost or not."""
         replay = self._replay
         if replay.is_full():
@@ -96,11 +97,11 @@ class Tether:
         with self._lock:
             link = self._outlet
             if (self._can_resume or link is None) and not self.is_over:
-                replay.add(replay.end + 1, frame, remake)
+                replay.add(replay.end + 1, frame)
         if link is not None:
             link.send(frame)
 
-    def receive(self) -> Arrival | None:
+    def receive(self, place: Placer) -> Arrival | None:
         """For the session's thread: the next batch of commands, or None after `end`."""
         while True:
             with self._lock:
@@ -110,7 +111,7 @@ class Tether:
                     frame = self._backlog.pop()
                     break
                 link = self._turn_to_read()
-            if link is not None and (arrival := self._read(link)):
+            if link is not None and (arrival := self._read(link, place)):
                 return arrival
         return *framing.decode(Batch, frame), len(frame)
 
@@ -135,7 +136,7 @@ class Tether:
                     return
                 link = self._turn_to_read()
             if link is not None:
-                self._read(link, is_early=True)
+                self._read(link, None)
 
     def _turn_to_read(self) -> Link | None:
         """Needs the lock. Either the link, for `_read`, or None once something has changed."""
@@ -147,9 +148,11 @@ class Tether:
         self._waiters -= 1
         return None
 
-    def _read(self, link: Link, is_early: bool = False) -> Arrival | None:
-        frame = link.receive()
+    def _read(self, link: Link, place: Placer | None) -> Arrival | None:
+        """With no `place`, the batch is ahead of its turn."""
+        frame = None
         try:
+            frame = link.receive(None, place)
             batch, data = framing.decode(Batch, frame or b"")
             with self._lock:
                 self._is_being_read = False
@@ -159,7 +162,7 @@ class Tether:
                 if link is not self._link or self.is_over:
                     return None
                 if self._count(batch) and frame:
-                    if not is_early:
+                    if place is not None:
                         return batch, data, len(frame)
                     self._backlog.add(frame)
         except Error as error:

@@ -64,7 +64,7 @@ class Link:
         self.callbacks = []
         self.send = self.down.put
 
-    def receive(self, timeout=None):
+    def receive(self, timeout=None, place=None):
         try:
             return None if self.is_over else self.up.get(timeout=timeout)
         except Empty:

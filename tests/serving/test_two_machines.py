@@ -91,8 +91,9 @@ def test_jax_runs_over_tls_with_only_the_address_file(machines, server, tmp_path
         *("sh", "-c", 'export OUTBOARD_ADDRESS=$(cat $1); exec "$2" -c "$3"', "sh"),
         *(server.file, sys.executable, textwrap.dedent(code)),
         XDG_STATE_HOME=tmp_path,
+        OUTBOARD_TRANSPORT="auto",
     )
-    expected = ["1", "True", "[]", f"['{SERVER_IP}'] 1048575"]
+    expected = ["1", "True", "[]", f"{[SERVER_IP] * 2} 1048575"]  # gRPC, and the tcp lane
     assert result.stdout.splitlines() == expected, result.stderr
 
 

@@ -134,6 +134,21 @@ def serve(
     tls_key: network.TlsKeyOption = None,
     tls_client_ca: network.TlsClientCaOption = None,
     plaintext: network.PlaintextOption = False,
+    tcp_port: Annotated[
+        int,
+        typer.Option(
+            envvar="OUTBOARD_TCP_PORT",
+            min=0,
+            max=65535,
+            metavar="PORT",
+            help="The port of the tcp lane, for a firewall to let through.",
+            show_default="a free one",
+        ),
+    ] = 0,
+    lanes: Annotated[
+        bool,
+        typer.Option(envvar="OUTBOARD_LANES", help="Offer the faster transports, tcp and local."),
+    ] = True,
     lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Own this machine's accelerator, and serve it until Ctrl-C or SIGTERM.
@@ -168,6 +183,8 @@ def serve(
         tls_key=tls_key and tls_key.expanduser(),
         tls_client_ca=tls_client_ca and tls_client_ca.expanduser(),
         plaintext=plaintext,
+        lanes=lanes,
+        tcp_port=tcp_port if lifeline is None else 0,
     )
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     _log_to_stderr(logging.INFO if lifeline is None else logging.WARNING)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
@@ -43,21 +44,22 @@ class Channel:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._route = route = Route(address)
-        self._trust: Trust | None = None
+        self.route = route = Route(address)
+        self.trust: Trust | None = None
         if route.is_encrypted:
             from outboard.wire.trust import trust_for  # it takes a while to import
 
-            self._trust = trust_for(route, CONNECT_SECONDS)
+            self.trust = trust_for(route, CONNECT_SECONDS)
         rpc.keep_freed_chunks()
         with rpc.starting_grpc(**_SETTINGS):
-            self._channel = _open(route, self._trust)
+            self._channel = _open(route, self.trust)
         self._metadata = (
             ((rpc.TOKEN_KEY, rpc.TOKEN_PREFIX + address.token),) if address.token else ()
         )
 
-    def open_session(self) -> Duplex:
-        return Duplex(self._channel, f"/{rpc.SERVICE}/Session", self._metadata)
+    def open_session(self, lanes: Sequence[str] = ()) -> Duplex:
+        wish = ((rpc.LANES_KEY, ",".join(lanes)),) if lanes else ()
+        return Duplex(self._channel, f"/{rpc.SERVICE}/Session", self._metadata + wish)
 
     def call(self, name: str, request: Message, response: type[Response]) -> Response:
         method: Any = self._channel.unary_unary(f"/{rpc.SERVICE}/{name}")
@@ -72,14 +74,14 @@ class Channel:
 
     def let_go_of_sockets(self) -> None:
         """In a forked child, whose copy would keep the session open after its parent had died."""
-        self._route.let_go_of_sockets()
+        self.route.let_go_of_sockets()
 
     def silence(self) -> errors.Error:
-        return errors.Unavailable(f"{self._route} did not answer within {CONNECT_SECONDS} seconds")
+        return errors.Unavailable(f"{self.route} did not answer within {CONNECT_SECONDS} seconds")
 
     def explain(self, ending: LinkEnded, is_session: bool = False) -> errors.Error:
         """Why a call failed, or why no session could be opened."""
-        where, code, cause = self._route, ending.code, ending.cause
+        where, code, cause = self.route, ending.code, ending.cause
         if code == errors.Unauthenticated.code:
             return errors.Unauthenticated(
                 f"{where} refused this client: {cause}. Use the address in the server's "
@@ -92,7 +94,7 @@ class Channel:
                 return errors.Unavailable(f"cannot use {where}: {cause}")
             from outboard.wire.diagnosis import diagnose
 
-            return diagnose(self._route, self._trust) or self._route.unreachable(cause)
+            return diagnose(self.route, self.trust) or self.route.unreachable(cause)
         if code == errors.Unimplemented.code:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
         return errors.from_code(

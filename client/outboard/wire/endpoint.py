@@ -15,7 +15,8 @@ from outboard_proto.addresses import Address
 from outboard_proto.errors import InvalidArgument
 
 ADDRESS_VARIABLE = "OUTBOARD_ADDRESS"
-_TRANSPORTS = ("auto", "grpc")
+TRANSPORT_VARIABLE = "OUTBOARD_TRANSPORT"
+_TRANSPORTS = ("auto", "grpc", "tcp", "local")
 
 
 def configured_address() -> str | None:
@@ -23,14 +24,17 @@ def configured_address() -> str | None:
     return os.environ.get(ADDRESS_VARIABLE, "").strip() or None
 
 
+def transport() -> str:
+    name = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
+    if name not in _TRANSPORTS:
+        raise InvalidArgument(f"{TRANSPORT_VARIABLE} is {name!r}, but must be one of {_TRANSPORTS}")
+    return name
+
+
 def resolve(text: str) -> Address:
     """Parse an address, and find the token that it lacks."""
     address = addresses.parse(text)
-    transport = os.environ.get("OUTBOARD_TRANSPORT", "").strip().lower() or "auto"
-    if transport not in _TRANSPORTS:
-        raise InvalidArgument(
-            f"OUTBOARD_TRANSPORT is {transport!r}, but must be one of {_TRANSPORTS}"
-        )
+    transport()  # so that every command refuses a bad one
     if address.token:
         return address
     if token := os.environ.get("OUTBOARD_TOKEN", "").strip():

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Sequence
 
 from outboard.wire.channel import Channel
 from outboard.wire.link import LinkEnded
 from outboard_proto.addresses import Address
 from outboard_proto.errors import Error
-
-if TYPE_CHECKING:
-    from outboard.wire.duplex import Duplex
+from outboard_proto.framing import Placer, RawFrame
 
 
 class GrpcLink:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, lanes: Sequence[str] = ()) -> None:
         self._channel = Channel(address)
-        call = self._channel.open_session()
-        self._calls: list[Duplex] = [call]
-        self.write, self.read, self.cancel = call.write, call.read, call.cancel
-        self.disown = self._channel.let_go_of_sockets
+        self._call = self._channel.open_session(lanes)
+        self._calls = [self._call]
+
+    def confirm(self) -> None:
+        pass
+
+    def write(self, frame: bytes) -> None:
+        self._call.write(frame)
+
+    def read(self, place: Placer | None = None) -> Generator[RawFrame]:
+        return self._call.read()
 
     def overtake(self, frame: bytes) -> None:
         with contextlib.suppress(ValueError):  # the channel has just been closed
@@ -28,10 +33,16 @@ class GrpcLink:
             call.write(frame)
             self._calls.append(call)
 
+    def cancel(self) -> None:
+        self._call.cancel()
+
     def close(self) -> None:
         self._channel.close()
         while self._calls:
             self._calls.pop().close()
+
+    def disown(self) -> None:
+        self._channel.let_go_of_sockets()
 
     def explain(self, ending: LinkEnded | None) -> Error:
         if ending is None:

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from typing import Protocol
 
 from outboard_proto.errors import Error
+from outboard_proto.framing import Placer, RawFrame
 
 
 class LinkEnded(Exception):
@@ -27,11 +28,14 @@ class Link(Protocol):
     It must end by itself when the server has gone silent.
     """
 
+    def confirm(self) -> None:
+        """After the first welcome: wait until the link is what the user asked for, or raise."""
+
     def write(self, frame: bytes) -> None:
         """May block, though not for the first frame. Once the link has ended, drop the frame."""
 
-    def read(self) -> Generator[bytes]:
-        """Yield frames, then raise LinkEnded."""
+    def read(self, place: Placer | None = None) -> Generator[RawFrame]:
+        """Yield frames, then raise LinkEnded. It may put a frame's data where `place` says."""
 
     def overtake(self, frame: bytes) -> None:
         """From any thread, without blocking: open another stream with this as its only frame."""

@@ -7,7 +7,9 @@ import ipaddress
 import os
 import socket
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from outboard_proto import errors
 from outboard_proto.addresses import Address
@@ -57,18 +59,14 @@ class Route:
     def let_go_of_sockets(self) -> None:
         """Close this process's connections along the route, without telling their other ends."""
         with Path(os.devnull).open() as nothing:
-            for entry in list(Path("/dev/fd").iterdir()):
-                descriptor = int(entry.name)
-                with contextlib.suppress(OSError):
-                    if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and self._carries(descriptor):
-                        os.dup2(nothing.fileno(), descriptor, inheritable=False)
+            for descriptor, _, peer in open_sockets():
+                if self._leads_to(peer):
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
-    def _carries(self, descriptor: int) -> bool:
-        with socket.socket(fileno=os.dup(descriptor)) as copy:
-            peer = copy.getpeername()
-            if copy.family not in (socket.AF_INET, socket.AF_INET6):
-                return bool(self.end.path) and peer == self.end.path
-        return peer[1] == self.end.port and _plain(peer[0]) in map(_plain, self.hosts)
+    def _leads_to(self, peer: Any) -> bool:
+        if not isinstance(peer, tuple):
+            return bool(self.end.path) and peer == self.end.path
+        return peer[1] == self.end.port and plain_ip(peer[0]) in map(plain_ip, self.hosts)
 
     def _look_up(self) -> list[str]:
         # Whatever DNS says of localhost, since no TLS protects it.
@@ -83,7 +81,21 @@ class Route:
         return list(dict.fromkeys(str(place[0]) for *_, place in found))
 
 
-def _plain(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def open_sockets() -> Iterator[tuple[int, Any, Any]]:
+    """This process's connected IP and Unix sockets: the descriptor, its end, and the other end."""
+    # A socket object of any other kind may be given the default timeout, and so stop blocking.
+    kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+    for entry in list(Path("/dev/fd").iterdir()):
+        descriptor = int(entry.name)
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(type=kind, fileno=os.dup(descriptor)) as copy:
+                    family, own, peer = copy.family, copy.getsockname(), copy.getpeername()
+                if family in (socket.AF_INET, socket.AF_INET6, socket.AF_UNIX):
+                    yield descriptor, own, peer
+
+
+def plain_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     ip = ipaddress.ip_address(host.partition("%")[0])
     return getattr(ip, "ipv4_mapped", None) or ip
 

@@ -15,11 +15,14 @@ from outboard.wire import endpoint
 from outboard.wire.batches import MAX_COMMAND_BYTES, MAX_RELEASES, OpenBatch, too_large
 from outboard.wire.channel import CONNECT_SECONDS
 from outboard.wire.grpc_link import GrpcLink
+from outboard.wire.lane_link import LaneLink
+from outboard.wire.link import Link
 from outboard.wire.outbox import Item, Outbox, PythonOutbox
 from outboard.wire.receivers import Answer, Receiver
 from outboard.wire.tether import GOODBYE_SECONDS, Tether
 from outboard.wire.window import STREAMING_BYTES, WINDOW_BYTES, Window
 from outboard_proto import errors, framing, processes, versions
+from outboard_proto.addresses import Address
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply, Welcome
@@ -60,8 +63,9 @@ class CommandStream:
         self._greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
         self._tether = Tether(
             str(self.address),
-            functools.partial(GrpcLink, self.address),
+            functools.partial(_dial, self.address, endpoint.transport()),
             self._take_replies,
+            self._place,
             functools.partial(self.outbox.put, (None, b"", None, 0)),
         )
         self._writer = threading.Thread(
@@ -211,6 +215,9 @@ class CommandStream:
                 id = item[0].execute.completion if item[2].holds_window else item[0].id
                 self._receivers[id] = item[2]
 
+    def _place(self, message: bytes, size: int) -> memoryview | None:
+        return self._transfers.place(framing.decode(Replies, message)[0].replies, size)
+
     def _take_replies(self, replies: Replies, data: memoryview) -> None:
         for reply, piece in framing.with_data(replies.replies, data):
             self._deliver(reply, piece)
@@ -256,6 +263,10 @@ class CommandStream:
         if receiver.holds_window:
             self.window.let_go(id)
         return receiver
+
+
+def _dial(address: Address, transport: str) -> Link:
+    return GrpcLink(address) if transport == "grpc" else LaneLink(address, transport)
 
 
 def _close(streams: Collection[CommandStream]) -> None:

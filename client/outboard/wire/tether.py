@@ -19,6 +19,7 @@ from outboard.wire.link import Link, LinkEnded
 from outboard.wire.patience import EXIT_SECONDS, Backoff
 from outboard_proto import errors, framing, processes
 from outboard_proto.errors import Error
+from outboard_proto.framing import Placer
 from outboard_proto.replay import Receipts, Replay
 from outboard_proto.v1.outboard_pb2 import Batch, Hello, Process, Replies, Resume, Welcome
 
@@ -40,6 +41,7 @@ class Tether:
         server: str,
         dial: Callable[[], Link],
         deliver: Callable[[Replies, memoryview], None],
+        place: Placer,
         ring: Callable[[], None],
     ) -> None:
         self.receipts = Receipts()
@@ -48,8 +50,8 @@ class Tether:
         """Clear while it is connecting."""
         self._address = server
         self._where = f"the Outboard server at {server}"
-        self._dial, self._deliver, self._ring = dial, deliver, ring
-        self._replay = Replay()
+        self._dial, self._deliver, self._place, self._ring = dial, deliver, place, ring
+        self._replay: Replay[bytes] = Replay()
         self._attempts = itertools.count(1)
         self._welcome = Welcome()
         self._server: Process | None = None
@@ -101,6 +103,7 @@ class Tether:
         self._welcome, self._server = outcome, processes.if_visible(outcome.process)
         self._owes_goodbye = bool(outcome.secret)
         self.is_settled.set()
+        link.confirm()
         return outcome
 
     def write(self, end: int, frame: bytes) -> None:
@@ -135,6 +138,7 @@ class Tether:
             ending = self._await_ending(GOODBYE_SECONDS)
             self._owes_goodbye &= not (isinstance(ending, LinkEnded) and ending.is_verdict)
         self._deliver = lambda replies, data: None
+        self._place = lambda message, size: None
         self._replay.clear()
         self.is_settled.set()
 
@@ -283,7 +287,7 @@ class Tether:
         for link in iter(self._links.get, None):
             is_welcome = False
             try:
-                with contextlib.closing(link.read()) as frames:
+                with contextlib.closing(link.read(self._place)) as frames:
                     self._reports.put(framing.decode(Replies, next(frames))[0].welcome)
                     is_welcome = True
                     for frame in frames:

@@ -15,18 +15,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Batch(_message.Message):
-    __slots__ = ("data", "sequence", "commands", "hello", "received")
+    __slots__ = ("data", "sequence", "commands", "hello", "received", "switch_to_lane")
     DATA_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    SWITCH_TO_LANE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     sequence: int
     commands: _containers.RepeatedCompositeFieldContainer[Command]
     hello: Hello
     received: int
-    def __init__(self, data: _Optional[bytes] = ..., sequence: _Optional[int] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., received: _Optional[int] = ...) -> None: ...
+    switch_to_lane: bool
+    def __init__(self, data: _Optional[bytes] = ..., sequence: _Optional[int] = ..., commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., received: _Optional[int] = ..., switch_to_lane: _Optional[bool] = ...) -> None: ...
 
 class Command(_message.Message):
     __slots__ = ("id", "data_size", "more_size", "release", "chunk", "nothing", "upload", "declare", "attach", "fail", "copy", "execute", "fetch", "wait", "compile", "analyze_cost", "get_memory_stats", "get_default_layout", "reserve", "await_recall", "callback_result", "op")
@@ -77,16 +79,18 @@ class Command(_message.Message):
     def __init__(self, id: _Optional[int] = ..., data_size: _Optional[int] = ..., more_size: _Optional[int] = ..., release: _Optional[_Iterable[int]] = ..., chunk: _Optional[_Union[Empty, _Mapping]] = ..., nothing: _Optional[_Union[Empty, _Mapping]] = ..., upload: _Optional[_Union[_transfers_pb2.Upload, _Mapping]] = ..., declare: _Optional[_Union[_transfers_pb2.Declare, _Mapping]] = ..., attach: _Optional[_Union[_transfers_pb2.Attach, _Mapping]] = ..., fail: _Optional[_Union[_transfers_pb2.Fail, _Mapping]] = ..., copy: _Optional[_Union[_transfers_pb2.Copy, _Mapping]] = ..., execute: _Optional[_Union[_programs_pb2.Execute, _Mapping]] = ..., fetch: _Optional[_Union[_transfers_pb2.Fetch, _Mapping]] = ..., wait: _Optional[_Union[_transfers_pb2.Wait, _Mapping]] = ..., compile: _Optional[_Union[_programs_pb2.Compile, _Mapping]] = ..., analyze_cost: _Optional[_Union[_programs_pb2.AnalyzeCost, _Mapping]] = ..., get_memory_stats: _Optional[_Union[_devices_pb2.GetMemoryStats, _Mapping]] = ..., get_default_layout: _Optional[_Union[_devices_pb2.GetDefaultLayout, _Mapping]] = ..., reserve: _Optional[_Union[_memory_pb2.Reserve, _Mapping]] = ..., await_recall: _Optional[_Union[_memory_pb2.AwaitRecall, _Mapping]] = ..., callback_result: _Optional[_Union[_programs_pb2.CallbackResult, _Mapping]] = ..., op: _Optional[_Union[_ops_pb2.OpCommand, _Mapping]] = ...) -> None: ...
 
 class Replies(_message.Message):
-    __slots__ = ("data", "acknowledged", "replies", "welcome")
+    __slots__ = ("data", "acknowledged", "replies", "welcome", "switch_to_lane")
     DATA_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     REPLIES_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
+    SWITCH_TO_LANE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     acknowledged: int
     replies: _containers.RepeatedCompositeFieldContainer[Reply]
     welcome: Welcome
-    def __init__(self, data: _Optional[bytes] = ..., acknowledged: _Optional[int] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
+    switch_to_lane: bool
+    def __init__(self, data: _Optional[bytes] = ..., acknowledged: _Optional[int] = ..., replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., switch_to_lane: _Optional[bool] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "data_size", "more_size", "chunk", "failure", "done", "array", "compiled", "properties", "layout", "callback", "op", "credit")
@@ -165,7 +169,7 @@ class Process(_message.Message):
     def __init__(self, machine: _Optional[str] = ..., pid: _Optional[int] = ..., start_time: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform", "credit", "secret", "grace_seconds", "process", "received")
+    __slots__ = ("protocol_version", "session_id", "outboard_version", "jaxlib_version", "platform", "credit", "secret", "grace_seconds", "process", "received", "lanes")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     OUTBOARD_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +180,7 @@ class Welcome(_message.Message):
     GRACE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     session_id: str
     outboard_version: str
@@ -186,4 +191,30 @@ class Welcome(_message.Message):
     grace_seconds: float
     process: Process
     received: int
-    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ..., credit: _Optional[_Union[_memory_pb2.Credit, _Mapping]] = ..., secret: _Optional[bytes] = ..., grace_seconds: _Optional[float] = ..., process: _Optional[_Union[Process, _Mapping]] = ..., received: _Optional[int] = ...) -> None: ...
+    lanes: LaneOffer
+    def __init__(self, protocol_version: _Optional[int] = ..., session_id: _Optional[str] = ..., outboard_version: _Optional[str] = ..., jaxlib_version: _Optional[str] = ..., platform: _Optional[_Union[_devices_pb2.Platform, _Mapping]] = ..., credit: _Optional[_Union[_memory_pb2.Credit, _Mapping]] = ..., secret: _Optional[bytes] = ..., grace_seconds: _Optional[float] = ..., process: _Optional[_Union[Process, _Mapping]] = ..., received: _Optional[int] = ..., lanes: _Optional[_Union[LaneOffer, _Mapping]] = ...) -> None: ...
+
+class LaneOffer(_message.Message):
+    __slots__ = ("tickets", "proof", "client", "hosts", "port", "tcp_port", "local_name")
+    class TicketsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TCP_PORT_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.ScalarMap[str, bytes]
+    proof: bytes
+    client: str
+    hosts: _containers.RepeatedScalarFieldContainer[str]
+    port: int
+    tcp_port: int
+    local_name: str
+    def __init__(self, tickets: _Optional[_Mapping[str, bytes]] = ..., proof: _Optional[bytes] = ..., client: _Optional[str] = ..., hosts: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., tcp_port: _Optional[int] = ..., local_name: _Optional[str] = ...) -> None: ...
