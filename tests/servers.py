@@ -14,6 +14,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 import detours
 from outboard.wire.channel import Channel
 from outboard_proto import addresses, lanes
@@ -68,6 +70,8 @@ def eventually(check, seconds=30):
 
 class Server:
     def __init__(self, folder, *arguments, platform=PLATFORM, listen="127.0.0.1:0", env=None):
+        if TRANSPORT == "tcp" and listen.startswith("unix:"):
+            pytest.skip("a server on a Unix socket has no tcp lane")
         self.folder = Path(folder)
         self.address_file = self.folder / "address"
         self.address_file.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import ssl
 import pytest
 
 from outboard.wire.channel import Channel
+from outboard.wire.link import LinkEnded
 from outboard_proto import addresses, errors
 from outboard_server import listening
 from proxy import Proxy
@@ -115,3 +116,17 @@ def test_a_silent_client_is_dropped_soon_only_if_it_could_resume(door, monkeypat
             call.cancel()
             echo.close()
             channel.close()
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "message"),
+    [
+        (errors.Cancelled, errors.Unavailable, "cannot use {}: it broke off the call (WHY)"),
+        (errors.NotFound, errors.NotFound, "{} says: WHY"),
+    ],
+)
+def test_a_failed_call_names_the_server_and_the_whole_cause(door, ending, kind, message):
+    why = "no; last error: none"
+    with contextlib.closing(Channel(door().address)) as channel:
+        error = channel.explain(LinkEnded(ending.code, why))
+    assert (type(error), str(error)) == (kind, message.format(channel.route).replace("WHY", why))

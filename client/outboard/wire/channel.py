@@ -95,11 +95,12 @@ class Channel:
             from outboard.wire.diagnosis import diagnose
 
             return diagnose(self.route, self.trust) or self.route.unreachable(cause)
+        if code == errors.Cancelled.code:  # as gRPC does to the calls of a server that stops
+            return errors.Unavailable(f"cannot use {where}: it broke off the call ({cause})")
         if code == errors.Unimplemented.code:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
-        return errors.from_code(
-            code, f"{where} refused this client: {cause}" if is_session else cause
-        )
+        says = "refused this client" if is_session else "says"
+        return errors.from_code(code, f"{where} {says}: {cause}")
 
 
 def _open(route: Route, trust: Trust | None) -> grpc.Channel:
