@@ -149,7 +149,7 @@ class Lane:
 class EncryptedLane(Lane):
     """OpenSSL lets only one thread at a time use a connection, so neither waits inside it."""
 
-    # `ssl` takes the GIL anew for every 16 KiB, which beside a busy thread means 5 ms each.
+    # `ssl` takes a call, and the GIL, for every 16 KiB.
     largest_frame = _LARGEST_ENCRYPTED
 
     def __init__(self, connection: socket.socket) -> None:
