@@ -35,20 +35,29 @@ _TF_SMALL = {
     "TF_NUM_INTRAOP_THREADS": "1",
 }
 _TF_BULK = {"TF_EAGER_REMOTE_USE_SEND_TENSOR_RPC": "false"}
+_GRPC = {"OUTBOARD_TRANSPORT": "grpc"}
 _ASYNC, _FUNCTION, _XLA = {"asynchronous": True}, {"function": True}, {"xla": True}
 
 PEERS = {
     "outboard": Entry(
         "Outboard, JAX over gRPC",
         "outboard_jax",
-        {"grpc": Configuration((*SMALL, *BULK, "generate"), env={"OUTBOARD_TRANSPORT": "grpc"})},
+        {"grpc": Configuration((*SMALL, *BULK, "generate"), env=_GRPC)},
     ),
+    **{
+        f"outboard-{lane}": Entry(
+            f"Outboard, JAX over {lane}",
+            "outboard_jax",
+            {lane: Configuration((*SMALL, *BULK, "generate"), env={"OUTBOARD_TRANSPORT": lane})},
+        )
+        for lane in ("tcp", "local")
+    },
     "outboard-ops": Entry(
-        "Outboard, op API",
+        "Outboard, op API over gRPC",
         "outboard_ops",
         {
-            "ops": Configuration(SMALL + BULK),
-            "function": Configuration(("chain",), _FUNCTION),
+            "ops": Configuration(SMALL + BULK, env=_GRPC),
+            "function": Configuration(("chain",), _FUNCTION, _GRPC),
         },
     ),
     "jax": Entry("Local JAX", "local_jax", {"default": Configuration((*SMALL, *BULK, "generate"))}),

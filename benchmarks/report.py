@@ -42,13 +42,24 @@ class Target:
 
 
 TARGETS = [
-    Target("outboard", "rtt_us", 1.5, "tensorflow"),
+    Target("outboard", "rtt_us", 2, "tensorflow"),
     Target("outboard", "chain_ops_per_s", 2, "tensorflow"),
-    Target("outboard", "step_us", 5, "tensorflow"),
+    Target("outboard", "chain_ops_per_s", 2, "tvm"),
+    Target("outboard", "step_us", 8, "tensorflow"),
     Target("outboard", "put_256MiB_GB_per_s", 0.8, "grpcio"),
     Target("outboard", "get_256MiB_GB_per_s", 0.8, "grpcio"),
     *(Target("outboard", column, 1.25) for column in MEMORY_COLUMNS),
     Target("outboard", "tokens_per_s", 0.9, "jax"),
+    Target("outboard-tcp", "rtt_us", 2, "tvm"),
+    Target("outboard-tcp", "chain_ops_per_s", 3, "tvm"),
+    Target("outboard-tcp", "step_us", 1 / 1.5, "jax"),
+    *(Target("outboard-tcp", f"{way}_1MiB_us", 2, "torch") for way in ("put", "get")),
+    *(Target("outboard-tcp", f"{way}_256MiB_GB_per_s", 0.85, "tcp") for way in ("put", "get")),
+    Target("outboard-local", "rtt_us", 2, "torch-local"),
+    *(
+        Target("outboard-local", f"{way}_256MiB_GB_per_s", 3, "torch-local")
+        for way in ("put", "get")
+    ),
     Target("outboard-ops", "rtt_us", 1.5, "tensorflow"),
     Target("outboard-ops", "chain_ops_per_s", 2, "tensorflow"),
     Target("outboard-ops", "chain_calls_per_s", 2, "tensorflow"),

@@ -123,7 +123,13 @@ class ProgramCommands:
             options = read_options(request.options, session.backend, same_jaxlib)
             ask = functools.partial(self.callbacks.ask_partitioner, id)
             executable, optimized = session.host.compiler.compile(
-                code.tobytes(), options, request.format, ask, session.token
+                code.tobytes(),
+                options,
+                request.format,
+                ask,
+                session.token,
+                session=session.id,
+                is_wanted=lambda: id in self._executables and not session.closed,
             )
         except Error as error:
             with session.lock:

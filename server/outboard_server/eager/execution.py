@@ -204,10 +204,14 @@ class Execution:
             else:
                 self._resume(self._launch, arguments, outcome)
 
-        make = self._runs.plans.make
-        self._runs.compile(
-            key, routine, lambda: make(key, routine, specs, by_position, memory.device_id), then
+        session = self._session
+        make = functools.partial(
+            self._runs.plans.make,
+            *(key, routine, specs, by_position, memory.device_id, session.token),
+            session=session.id,
+            is_wanted=lambda: not session.closed,
         )
+        self._runs.compile(key, routine, make, then)
 
     def _launch(self, arguments: list[Tensor], plan: Plan) -> None:
         session, executable = self._session, plan.executable

@@ -10,7 +10,7 @@ from outboard_proto import errors
 
 _BY_NAME = {errors.code_name(kind): kind for kind in errors.Error.__subclasses__()}
 # jaxlib has no other place for the status code than the start of the text.
-_STATUS = re.compile(r"([A-Z_]+): (.*)", re.DOTALL)
+_STATUS = re.compile(r"(?:Bad StatusOr access: )?([A-Z_]+): (.*)", re.DOTALL)
 _NO_HANDLER = re.compile("No FFI handler registered|No registered implementation for")
 # Put before a custom call's target that is not allowed, so that no handler answers to it.
 UNLISTED = "outboard_unlisted_"
