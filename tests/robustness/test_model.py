@@ -11,7 +11,7 @@ from robustness.driver import QUOTA, Driver
 LONG = [pytest.param(seed, 1500, marks=pytest.mark.slow) for seed in range(1, 9)]
 
 
-@pytest.mark.parametrize(("seed", "steps"), [(0, 200), *LONG])
+@pytest.mark.parametrize(("seed", "steps"), [(0, 500), *LONG])
 @pytest.mark.timeout(600)
 def test_generated_commands_agree_with_the_model(cramped, seed, steps):
     tokens = [f"model-{seed}-{index}" for index in range(3)]

@@ -163,3 +163,17 @@ def test_a_loop_that_outruns_its_callbacks_does_not_pile_up_copies(limited, addr
         jax.effects_barrier()
         assert (seen, float(x[0])) == (list(range(1, 41)), 41)
     assert most <= 32 * MIB
+
+
+def test_a_value_that_a_waiting_call_has_read_still_counts(limited, address):
+    with outboard.connect(address) as s:
+        w = s.variable(value=floats(8))
+        first = s.function(lambda x: w[1] + x, outboard.TensorSpec([], "float32"))
+        late = s.pending("float32", [])
+        result = first(late)
+        w.assign(floats(8) + 1)
+        s.sync()
+        assert limited.session(s.id).bytes_in_use // MIB == 16
+        late.attach(10)
+        assert result.numpy() == 11
+        eventually(lambda: limited.session(s.id).bytes_in_use // MIB == 8)

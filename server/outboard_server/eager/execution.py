@@ -84,7 +84,14 @@ class Execution:
             # It joins first, so that it has a turn to leave whenever the job ends.
             runs.turns.join(self._turn)
         self._is_submitted = True
+        snapshot = () if routine.writes else self._values
         self._session.store.submit(self._job)
+        self._keep_counted(snapshot)
+
+    def _keep_counted(self, snapshot: Sequence[Value]) -> None:
+        """While a reader waits, its variables may be assigned, and then only it has the values."""
+        for value in () if self._job.ended else snapshot:
+            self._session.store.hold_for(self._job, value.storage.type, value.storage)
 
     def _resume(self, step: Callable[..., None], *arguments: Any) -> None:
         if self._job.ended:
@@ -115,6 +122,8 @@ class Execution:
             if routine.graph is None:
                 self._runs.raise_failed_update(routine.reads[0][1].key)
             self._take_snapshot()
+            if self._is_submitted:
+                self._keep_counted(self._values)
             self._runs.turns.leave(self._turn)
         self._arrive()
 
