@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from outboard_proto import shapes
-from outboard_proto.errors import Error, Internal
+from outboard_proto.errors import Error, Internal, InvalidArgument
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import tensor_pb2
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from outboard_proto.framing import Array
     from outboard_server.memory.ledger import Account
     from outboard_server.store import Job
+
+MAX_EXTENT = (1 << 56) - 1
 
 Buffer: TypeAlias = Any
 """One device's array. Only the `xla` package looks inside."""
@@ -53,9 +55,19 @@ class TensorType:
     pool: int = 0
 
 
+def check_extent(spec: TensorSpec) -> None:
+    """jaxlib aborts on a shape whose lengths multiply to too much, even if one of them is 0."""
+    if math.prod(filter(None, spec.shape or ())) > MAX_EXTENT:
+        raise InvalidArgument(
+            f"no array can be {spec}: its lengths, zeros aside, multiply to 2^56 or more"
+        )
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def tensor_type(spec: TensorSpec | None, memory: Memory | None) -> TensorType:
     """Equal types are nearly always one object, so long lists of them compare quickly."""
+    if spec is not None and 0 in (spec.shape or ()):  # any other is refused for its bytes
+        check_extent(spec)
     if spec is None or memory is None or not shapes.is_known(spec.shape):
         return TensorType(spec, memory)
     size = spec.nbytes

@@ -23,7 +23,8 @@ LENGTHS = [0, 16, 64 << 10, 160 << 10, 160 << 10]  # the largest travels in chun
 QUOTA = 3 << 20
 WEIGHTS = {
     "upload": 8,
-    "declare": 2,
+    "declare": 1,
+    "wait_for": 2,
     "attach": 4,
     "fail": 1,
     "copy": 2,
@@ -116,7 +117,9 @@ class Driver:
         return self._pick(lambda value: value.array is not None)
 
     def _pick_pair(self):
-        if (a := self._pick()) is None:
+        awaited = [each for _, _, inputs, _ in self._model.jobs for each in inputs]
+        held = self._pick(lambda value: value.array is not None and value in awaited)
+        if (a := held if held and self._chance.random() < 0.3 else self._pick()) is None:
             return None
         first = self._values[a]
         b = self._pick(lambda value: value.length == first.length and value is not first)
@@ -223,6 +226,16 @@ class Driver:
     def copy(self):
         if id := self._pick():
             self._make(np.copy, [id], copy={"tensor": id})
+
+    def wait_for(self):
+        """Make work that holds a ready value while it waits for a declared one."""
+        if a := self._pick_ready():
+            length = self._values[a].length
+            self._values[b := self._client.make(declare={"spec": spec(length)})] = Value(
+                length, is_promised=True
+            )
+            request = {"executable": self._client.adders[length], "inputs": [a, b], "keep": [0]}
+            self._make(np.add, [a, b], execute=request)
 
     def execute(self):
         if not (pair := self._pick_pair()):

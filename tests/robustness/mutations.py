@@ -9,7 +9,7 @@ import psutil
 from google.protobuf.descriptor import FieldDescriptor
 
 NUMBERS = [0, 1, 2, 3, 7, 64, 65, 255, 1 << 16, -1, -2]
-NUMBERS += [(1 << bits) + offset for bits in (31, 32, 40, 62, 63, 64) for offset in (-1, 0)]
+NUMBERS += [(1 << bits) + offset for bits in (31, 32, 40, 56, 62, 63, 64) for offset in (-1, 0)]
 NUMBERS += [-(1 << 31), -(1 << 63)]
 WORDS = ["", " ", "a", ".", "..", "/", "\0", "\n", "%", "%00", "é", "İ", "²", "٣", "\u202e", "~"]
 WORDS += ["@", ":", "?", "[", "]", "=", "-", "1e9", "9" * 5000, "a" * 2000, "[" * 2000, "F32"]

@@ -174,9 +174,25 @@ def test_a_long_reason_for_a_failure_is_cut_short(client):
         client.get(failed)
 
 
-def test_a_layout_is_refused_for_more_bytes_than_xla_can_count(client):
-    with pytest.raises(errors.InvalidArgument, match=r"2\^63 bytes"):
-        client.ask(get_default_layout={"spec": spec(1 << 31, 1 << 31)})
+def test_a_shape_that_xla_cannot_count_is_refused_even_if_it_is_empty(client):
+    vast, largest = spec(0, 1 << 28, 1 << 28), spec(0, (1 << 56) - 1)
+    pending, empty = client.make(declare={"spec": spec(0, None, None)}), client.put(PAIR[:0])
+    lengths = {"shape": {"shape": vast.shape}}
+    reshape = {
+        "operation": {"op": {"name": "Reshape", "attributes": lengths}, "output_count": 1},
+        "inputs": [empty],
+    }
+    for attempt in (
+        lambda: client.ask(get_default_layout={"spec": spec(1 << 30, 1 << 30)}),
+        lambda: client.get(client.make(upload={"spec": vast})),
+        lambda: client.ask(attach={"tensor": pending, "spec": vast}),
+        lambda: client.get(client.make(op={"run": reshape})),
+        lambda: client.ask(adder("0x268435456x268435456"), compile={}),
+    ):
+        with pytest.raises((errors.InvalidArgument, errors.ResourceExhausted)):
+            attempt()
+    assert client.ask(get_default_layout={"spec": largest}).layout
+    assert not len(client.get(client.make(copy={"tensor": client.make(upload={"spec": largest})})))
 
 
 def test_a_rank_is_refused_before_its_lengths_are_read():

@@ -135,7 +135,7 @@ def test_what_cannot_be_known_at_the_call_fails_its_result(address):
 
 def test_host_memory_counts_too(address):
     with using(address):
-        host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+        host = jnp.zeros(()).sharding.with_memory_kind("pinned_host")
         kept = jax.device_put(floats(40), host)
         with refused("needs 40.0 MiB"):
             jax.device_put(floats(40), host)

@@ -15,6 +15,7 @@ from jax.experimental.layout import Format, Layout
 import outboard
 from processes import device_process
 from remote_jax import using
+from robustness.visiting import swap_files
 from servers import Server, eventually
 
 MIB = 1 << 20
@@ -31,10 +32,6 @@ def small(request, tmp_path_factory):
         assert (status.bytes_in_use, status.bytes_swapped) == (0, 0)
         eventually(lambda: not swap_files(server))
         assert "Traceback" not in server.log.read_text()
-
-
-def swap_files(server):
-    return [path for path in server.folder.rglob("outboard-swap-*/*") if path.name != "lock"]
 
 
 def noise(mebibytes, seed=0):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from outboard_proto import properties
-from outboard_proto.errors import Error, InvalidArgument
+from outboard_proto.errors import Error
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command, Reply
+from outboard_server.tensors import check_extent
 
 if TYPE_CHECKING:
     from outboard_server.session import Handler, Session
@@ -36,8 +36,7 @@ class DeviceCommands:
     def _get_default_layout(self, command: Command, _: memoryview) -> None:
         try:
             spec = TensorSpec.from_wire(command.get_default_layout.spec)
-            if math.prod(filter(None, spec.known_shape)) * spec.dtype.itemsize >= 1 << 63:
-                raise InvalidArgument(f"no array can be {spec}: it takes 2^63 bytes or more")
+            check_extent(spec)
             layout = self._backend.default_layout(spec)
         except Error as error:
             self._replies.post_outcome(command.id, error)
