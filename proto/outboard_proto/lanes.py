@@ -7,6 +7,7 @@ first, so that the reader can ask where the data belongs and receive it there. S
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 import select
@@ -23,6 +24,7 @@ import numpy as np
 from outboard_proto import framing
 from outboard_proto.errors import InvalidArgument, ResourceExhausted
 from outboard_proto.framing import Array, Data, Parts, Placer, RawFrame
+from outboard_proto.spinning import Spinner
 from outboard_proto.v1.outboard_pb2 import Batch
 
 NAMES = ("local", "tcp")
@@ -75,6 +77,9 @@ class Lane:
         connection.settimeout(None)
         self.socket = connection
         self._unread = b""
+        readable = select.poll()
+        readable.register(connection, select.POLLIN)
+        self._spinner = Spinner(functools.partial(readable.poll, 0))
         weakref.finalize(self, connection.close).atexit = False
 
     def send(self, frame: RawFrame) -> None:
@@ -140,7 +145,10 @@ class Lane:
             sent = max(sent - len(piece), 0)
 
     def _read_some(self) -> bytes:
-        return self.socket.recv(_SMALL_BYTES)
+        self._spinner.spin()
+        data = self.socket.recv(_SMALL_BYTES)
+        self._spinner.woke()
+        return data
 
     def _read_into(self, room: memoryview) -> int:
         return self.socket.recv_into(room, 0, socket.MSG_WAITALL)
