@@ -16,7 +16,7 @@ from outboard_proto.framing import Parts
 from outboard_server import lane_doors, listening
 from outboard_server.certificates import Certificates
 from outboard_server.settings import Settings
-from servers import LANES, eventually
+from servers import LANES, TRANSPORT, eventually
 
 needs_local = pytest.mark.skipif("local" not in LANES, reason="needs memfds")
 
@@ -74,6 +74,7 @@ def test_the_client_wants_the_servers_proof(doors, lane):
         server.dial(offer, lane)
 
 
+@pytest.mark.skipif(TRANSPORT in LANES, reason="every client has a detour")
 @pytest.mark.parametrize("sign", ["client", "port", "hosts"])
 def test_any_sign_of_a_forward_keeps_the_client_off_the_lanes(doors, lane, sign):
     server = doors()
