@@ -121,7 +121,7 @@ class Connection:
         self.has_stopped.set()
 
     def _place(self, message: bytes, size: int) -> memoryview | None:
-        return self.session.uploads._transfers.place(
+        return self.session.uploads.transfers.place(
             framing.decode(Batch, message)[0].commands, size
         )
 

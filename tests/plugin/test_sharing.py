@@ -1,6 +1,5 @@
 """Several programs on one server."""
 
-
 import jax
 
 from outboard.wire.window import COMMAND_BYTES, WINDOW_BYTES

@@ -54,5 +54,11 @@ class Handle:
     def answer(self, slot: int, fields: bytes) -> None: ...
     def place(self, device: Handle, memory: Handle) -> None: ...
     def describe_execution(
-        self, device_count: int, outputs: list[Pattern], donates: bytes, tracked: bool, added: int, peak: int
+        self,
+        device_count: int,
+        outputs: list[Pattern],
+        donates: bytes,
+        tracked: bool,
+        added: int,
+        peak: int,
     ) -> None: ...

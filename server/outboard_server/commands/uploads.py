@@ -39,7 +39,7 @@ class UploadCommands:
         self._session = session
         self._store = session.store
         self._backend = session.backend
-        self._transfers = framing.Reassembly()
+        self.transfers = framing.Reassembly()
         self._charged: dict[int, Demand] = {}  # of the arrays among the transfers
         self._staged: dict[object, int] = {}  # any thread removes entries
         self.handlers: dict[str | None, Handler] = {
@@ -76,12 +76,12 @@ class UploadCommands:
         size = command.data_size + command.more_size
         if size != spec.nbytes:
             raise InvalidArgument(f"{spec} takes {spec.nbytes} bytes, but {size} were sent")
-        if command.more_size and len(self._transfers) >= MAX_OPEN_TRANSFERS:
+        if command.more_size and len(self.transfers) >= MAX_OPEN_TRANSFERS:
             raise ResourceExhausted(
                 f"this session has reached its limit of {MAX_OPEN_TRANSFERS} unfinished uploads"
             )
         array = self._backend.allocate(spec)
-        self._transfers.begin(command.id, framing.bytes_of(array), data, lambda: then(array))
+        self.transfers.begin(command.id, framing.bytes_of(array), data, lambda: then(array))
         return array
 
     def copy(self, source: Tensor, memory: Memory) -> tuple[TensorType, Buffer]:
@@ -90,15 +90,15 @@ class UploadCommands:
         return type, self._session.space.make("a copy of an array", type, build, source)
 
     def release(self, ids: Sequence[int]) -> None:
-        if self._transfers:
+        if self.transfers:
             for id in ids:
                 self._drop(id)
 
     def clear(self) -> None:
-        self._transfers.clear()
+        self.transfers.clear()
 
     def _chunk(self, command: Command, data: memoryview) -> None:
-        self._transfers.add(command.id, data)
+        self.transfers.add(command.id, data)
 
     def _receive_array(
         self,
@@ -164,7 +164,7 @@ class UploadCommands:
             step()
 
     def _drop(self, id: int) -> None:
-        self._transfers.drop(id)
+        self.transfers.drop(id)
         if (demand := self._charged.pop(id, None)) is not None:
             self._session.space.discharge(demand)
 
