@@ -114,7 +114,8 @@ def test_giving_up_on_compiles_does_not_let_more_wait(client):
         )
     with refused("limit of 2 unfinished compiles"):
         for answer in answers:
-            answer.wait()
+            with contextlib.suppress(errors.Cancelled):
+                answer.wait()
 
 
 def test_programs_under_way_are_bounded_in_bytes(client):

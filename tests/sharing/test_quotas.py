@@ -1,5 +1,6 @@
 """Quotas, through both front ends."""
 
+import contextlib
 import itertools
 
 import jax
@@ -10,6 +11,7 @@ from jax.experimental import io_callback
 
 import outboard
 from remote_jax import using
+from robustness.raw import RawClient, spec
 from servers import Server, eventually
 
 MIB = 1 << 20
@@ -177,3 +179,14 @@ def test_a_value_that_a_waiting_call_has_read_still_counts(limited, address):
         late.attach(10)
         assert result.numpy() == 11
         eventually(lambda: limited.session(s.id).bytes_in_use // MIB == 8)
+
+
+def test_a_copy_that_waits_for_its_source_keeps_its_place_in_the_quota(address):
+    values = np.arange(6 * MIB, dtype=np.int32)
+    with contextlib.closing(RawClient(address)) as client:
+        pending = client.make(declare={"spec": spec(len(values))})
+        copy = client.make(copy={"tensor": pending})
+        with pytest.raises(outboard.ResourceExhausted, match=r"holds 24\.0 MiB"):
+            client.get(client.put(np.zeros(11 * MIB, np.int32)))
+        client.ask(values, attach={"tensor": pending, "spec": spec(len(values))})
+        np.testing.assert_array_equal(client.get(copy), values)

@@ -16,6 +16,7 @@ from outboard_proto.v1.outboard_pb2 import Command
 from outboard_server.memory.ledger import Demand
 from outboard_server.store import Job, check_fit
 from outboard_server.tensors import (
+    FAILED,
     UNKNOWN,
     Buffer,
     Memory,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 MAX_OPEN_TRANSFERS = 1024
 MAX_STAGED_BYTES = 4 << 30
 MAX_REASON_LENGTH = 1 << 14
+_COPY = "a copy of an array"
 _UNCOUNTED_BYTES = 64 << 10  # the limits on transfers and compiles bound these
 
 
@@ -84,10 +86,12 @@ class UploadCommands:
         self.transfers.begin(command.id, framing.bytes_of(array), data, lambda: then(array))
         return array
 
-    def copy(self, source: Tensor, memory: Memory) -> tuple[TensorType, Buffer]:
+    def copy(
+        self, source: Tensor, memory: Memory, is_charged: bool = False
+    ) -> tuple[TensorType, Buffer]:
         type = tensor_type(source.spec, memory)
         build = functools.partial(self._backend.copy, memory=memory)
-        return type, self._session.space.make("a copy of an array", type, build, source)
+        return type, self._session.space.make(_COPY, type, build, source, is_charged=is_charged)
 
     def release(self, ids: Sequence[int]) -> None:
         if self.transfers:
@@ -224,25 +228,32 @@ class UploadCommands:
             self._store.declare_failed([command.id], error)
 
     def _copy(self, command: Command, _: memoryview) -> None:
+        store, space = self._store, self._session.space
+
         def run(job: Job) -> None:
             try:
-                type, buffer = self.copy(job.inputs[0], memory)
-                self._store.finish(job, [type], [buffer])
+                type, buffer = self.copy(source, memory, is_charged=bool(charged.peak))
             except Error as error:
-                self._store.abort(job, error)
+                store.abort(job, error)
+            else:
+                space.discharge(charged)
+                store.finish(job, [type], [buffer])
 
         def start(job: Job) -> None:
-            (source,) = job.inputs
-            demand = self._session.space.demand("", tensor_type(source.spec, memory))
+            demand = space.demand("", tensor_type(source.spec, memory))
             is_swapped = isinstance(source.contents, Swapped)
             self._allocate(functools.partial(run, job), demand, is_swapped)
 
         try:
-            self._store.check_room()
+            store.check_room()
             memory = self._backend.memory(command.copy.memory)
-            inputs = self._store.lookup([command.copy.tensor])
+            (source,) = store.lookup([command.copy.tensor])
+            declared = tensor_type(source.type.spec, memory)
+            # In the order in which the client counted, or later commands could take its credit.
+            charged = space.demand(_COPY, UNKNOWN if source.state is FAILED else declared)
+            space.charge(charged)
         except Error as error:
-            self._store.declare_failed([command.id], error)
+            store.declare_failed([command.id], error)
         else:
-            outputs = self._store.declare([command.id], [tensor_type(inputs[0].type.spec, memory)])
-            self._store.submit(Job(inputs, outputs, start))
+            outputs = store.declare([command.id], [declared])
+            store.submit(Job([source], outputs, start, lambda _: space.discharge(charged)))
