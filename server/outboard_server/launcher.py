@@ -180,8 +180,10 @@ class Launcher:
     def demand(
         self, cost: Cost, inputs: Sequence[Tensor], donated: Sequence[int], kept: Sequence[int]
     ) -> Demand:
-        """Donating a shared array frees nothing, and neither does one that is kept."""
-        lasting = [position for position in donated if inputs[position].is_shared]
+        """Donating frees nothing if the array is shared, or kept, or other work waits with it."""
+        # JAX's work waits only briefly, and its credit cannot foresee that.
+        most_holds = math.inf if self._session.hello.jaxlib_version else 1
+        lasting = [at for at in donated if inputs[at].is_shared or inputs[at].holds > most_holds]
         if not (lasting or kept):
             return cost.demand
         copies = self._space.demand("", *(inputs[position].type for position in (*lasting, *kept)))

@@ -159,7 +159,7 @@ def test_what_a_partition_rule_returns_is_checked_too(driver, target, message):
 
 
 def test_a_compile_past_the_memory_limit_fails_alone(driver):
-    with pytest.raises(errors.ResourceExhausted, match=r"300 MiB.*--compile-memory"):
+    with pytest.raises(errors.ResourceExhausted, match=r"300\.0 MiB.*--compile-memory"):
         driver.compile(nested_calls(40, width=2))
     assert driver.works(4)
 

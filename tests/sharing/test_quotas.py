@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 
 import outboard
 from remote_jax import using
-from robustness.raw import RawClient, spec
+from robustness.raw import RawClient, adder, spec
 from servers import Server, eventually
 
 MIB = 1 << 20
@@ -190,3 +190,15 @@ def test_a_copy_that_waits_for_its_source_keeps_its_place_in_the_quota(address):
             client.get(client.put(np.zeros(11 * MIB, np.int32)))
         client.ask(values, attach={"tensor": pending, "spec": spec(len(values))})
         np.testing.assert_array_equal(client.get(copy), values)
+
+
+def test_donating_what_waiting_work_holds_is_charged_as_a_copy(address):
+    length = 6 * MIB
+    with contextlib.closing(RawClient(address)) as client:
+        add = client.ask(adder(length), compile={}).id
+        never = client.make(declare={"spec": spec(length)})
+        held, other = (client.put(np.ones(length, np.int32)) for _ in range(2))
+        client.make(execute={"executable": add, "inputs": [never, held]})
+        result = client.make(execute={"executable": add, "inputs": [held, other]})
+        with pytest.raises(outboard.ResourceExhausted, match=r"needs 24\.0 MiB.*holds 48\.0 MiB"):
+            client.get(result)

@@ -11,11 +11,11 @@ import socket
 import time
 from collections.abc import Callable
 
-import humanfriendly
 import psutil
 
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Report, Request
+from outboard_proto.sizes import format_size
 from outboard_server.compiler import nursery
 from outboard_server.compiler.parts import Line
 
@@ -133,11 +133,11 @@ class Helper:
             self._seconds_left, checked = self._seconds_left - (now - checked), now
             if self._seconds_left < 0:
                 raise errors.DeadlineExceeded(
-                    f"the compile took longer than {humanfriendly.format_timespan(self._seconds)}, "
+                    f"the compile took longer than {self._seconds:g} seconds, "
                     "which is the server's --compile-timeout"
                 )
             if self._own_bytes() - self._resting_bytes > self._memory:
-                limit = humanfriendly.format_size(self._memory, binary=True)
+                limit = format_size(self._memory)
                 raise errors.ResourceExhausted(
                     f"the compile needs more than {limit} of host memory, "
                     "which is the server's --compile-memory"
