@@ -193,12 +193,12 @@ def test_a_copy_that_waits_for_its_source_keeps_its_place_in_the_quota(address):
 
 
 def test_donating_what_waiting_work_holds_is_charged_as_a_copy(address):
-    length = 6 * MIB
+    length = 5 * MIB
     with contextlib.closing(RawClient(address)) as client:
         add = client.ask(adder(length), compile={}).id
         never = client.make(declare={"spec": spec(length)})
         held, other = (client.put(np.ones(length, np.int32)) for _ in range(2))
-        client.make(execute={"executable": add, "inputs": [never, held]})
+        client.make(execute={"executable": add, "inputs": [never, held], "keep": [0]})
         result = client.make(execute={"executable": add, "inputs": [held, other]})
-        with pytest.raises(outboard.ResourceExhausted, match=r"needs 24\.0 MiB.*holds 48\.0 MiB"):
+        with pytest.raises(outboard.ResourceExhausted, match=r"needs 20\.0 MiB.*holds 60\.0 MiB"):
             client.get(result)
