@@ -71,6 +71,7 @@ class Launcher:
     def __init__(self, session: Session) -> None:
         self.executions = 0
         self.sharded_executions = 0
+        self.open_ended_flights: set[_Flight] = set()
         self._session = session
         self._space = session.space
         self._account = session.space.account
@@ -175,6 +176,11 @@ class Launcher:
                 else:
                     watch = functools.partial(flight.watch, wait, on_end)
                     session.background.submit(watch, ("turns", *cost.devices))
+        # XLA's CPU client lets all sessions together have 32 programs under way on a device. Brief
+        # ones, which take no turn, must not fill those places behind one that may never end.
+        if self.open_ended_flights and backend.platform == "cpu":
+            self._allowed -= self._allowance
+            self._allowance = 0
         return outputs
 
     def demand(
@@ -215,6 +221,9 @@ class _Flight:
         self._lock = threading.Lock()
         self._take(prepaid)
         claim.resident.flights.append(claim)
+        self._open_ended = session.launcher.open_ended_flights
+        if not cost.is_steady:
+            self._open_ended.add(self)
 
     def _take(self, prepaid: float = 0, resumes: bool = False) -> None:
         cost = self._cost
@@ -230,6 +239,7 @@ class _Flight:
         else:
             self._vitals.check()
         self._dispatcher.finish(self._turns)
+        self._open_ended.discard(self)
         self._claim.resident.flights.remove(self._claim)
         self._claim.resident.last_used = time.monotonic()
 

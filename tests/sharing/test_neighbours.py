@@ -11,7 +11,13 @@ ENDLESS = """
     kept = jnp.ones(6 << 20).block_until_ready()
     body = lambda x: jnp.tanh(x @ x)
     spin = jax.jit(lambda x: jax.lax.while_loop(lambda x: x[0, 0] < 5, body, x))
-    spin(jnp.ones(({size}, {size}))).block_until_ready()
+    increment, x = jax.jit(lambda x: x + 1), jnp.ones(({size}, {size}))
+    for _ in range(10):  # so that the server knows the increment to be brief
+        increment(spin(x * 9).block_until_ready()).block_until_ready()
+    x = spin(x)
+    for _ in range(100):  # more than XLA lets all sessions together have under way
+        x = increment(x)
+    x.block_until_ready()
 """
 
 
@@ -23,7 +29,7 @@ def test_an_endless_program_stops_nobody_and_can_be_evicted(tmp_path, size):
     ):
         (stuck,) = eventually(
             lambda: [
-                each for each in server.status().sessions if each.executions > 2 and each.queued
+                each for each in server.status().sessions if each.executions > 33 and each.queued
             ]
         )
         with outboard.connect(server.address) as s:

@@ -38,7 +38,6 @@ class Pools:
         self.ledger = Ledger(_capacities(backend, settings.device_memory))
         self.line = Line(self.ledger)
         self.spaces: dict[Account, Space] = {}
-        self.bytes_moved_out = 0
         self._backend = backend
         swap_memory = settings.swap_memory
         if swap_memory is None:
@@ -123,7 +122,6 @@ class Pools:
                     return 0
                 storage.contents = swapped
                 self.ledger.set_resident(storage, False)
-                self.bytes_moved_out += storage.type.nbytes
         finally:
             storage.is_leaving = False
         del buffer
