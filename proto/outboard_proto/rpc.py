@@ -30,7 +30,7 @@ _OPTIONS: list[tuple[str, int]] = [
 
 # gRPC sizes its window by probing the link. On loopback that only lets data pile up until it has
 # left the CPU's cache. But loopback may be a tunnel's end, and this fills 1 Gbit/s at 40 ms.
-_LOOPBACK_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 12 << 20)]
+_LOOPBACK_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 8 << 20)]
 
 
 def options(address: Address) -> list[tuple[str, int]]:
