@@ -43,6 +43,8 @@ class RemoteClient:
         self.outbox.client = self
         self.stream = CommandStream(address, self.outbox, jaxlib_version)
         self._credit = Credit(self.stream, _edge.Purse(self.outbox))
+        self.donating: set[int] = set()
+        """The ids of the executables that consume inputs."""
         self._stand_ins: dict[int, Callable[[int], Command]] = {}  # by thread
         self.platform = self.stream.welcome.platform
         self.devices = Devices(self.outbox, self.stream.welcome)
@@ -76,11 +78,13 @@ class RemoteClient:
             self.outbox.put((None, b"", None, ticket), False)
 
     def top_up(self, peak: int, executable: int, memory: int, interrupted: bool) -> None:
-        if interrupted:
-            raise errors.Cancelled("interrupted")
-        self._credit.top_up(
-            peak, **{"executable": executable} if executable else {"memory": memory}
-        )
+        if not interrupted:
+            purpose = {"executable": executable} if executable else {"memory": memory}
+            self._credit.top_up(peak, **purpose)
+        elif executable in self.donating and not self._credit.covers(peak):
+            raise errors.Cancelled("interrupted")  # a later refusal would lose its inputs
+        else:  # an error would reach the program before its KeyboardInterrupt
+            self._credit.overdraw(peak)
 
     @contextlib.contextmanager
     def instead_of_uploading(self, command: Callable[[int], Command]) -> Iterator[None]:

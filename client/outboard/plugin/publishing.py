@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.layout import Format, Layout
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
 from outboard.plugin import backend, calls
@@ -208,7 +208,7 @@ class _Reader(structure.Reader):
         device = self._devices[memory.device_id]
         is_committed |= stored.memory != 0
         aval = jax.core.ShapedArray(spec.known_shape, spec.dtype, is_weak)
-        sharding = SingleDeviceSharding(device, memory_kind=memory.kind)
+        sharding = xla_client.SingleDeviceSharding(device, memory_kind=memory.kind)
         # JAX makes an array only by uploading one, so this one stands in, and takes no memory.
         nothing = np.broadcast_to(np.zeros((), spec.dtype), spec.known_shape)
         read = functools.partial(requests.read_command, snapshot=self._snapshot, position=position)

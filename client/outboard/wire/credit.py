@@ -64,15 +64,23 @@ class Credit:
 
     def top_up(self, peak: int, **purpose: Any) -> None:
         """What to do when the purse has refused. Waits only if less than `peak` is left."""
-        if self._purse.spent + peak <= self._granted:
+        if self.covers(peak):
             with self._lock:
                 self._purse.allow(self._granted, _NEVER)
                 if self._latest is None:
                     self._ask(Reserve())
             return
         with self._one_waiter:
-            if self._purse.spent + peak > self._granted:
+            if not self.covers(peak):
                 self._ask(Reserve(bytes=min(peak, _NEVER), **purpose)).wait()
+
+    def covers(self, peak: int) -> bool:
+        return self._purse.spent + peak <= self._granted
+
+    def overdraw(self, peak: int) -> None:
+        """Let one command go without waiting. If it does not fit, its results fail."""
+        with self._lock:
+            self._purse.allow(min(max(self._granted, self._purse.spent + peak), _NEVER), _NEVER)
 
     def deduct(self, added: int) -> None:
         """For a command that was sent without credit, but has used some up."""
