@@ -116,6 +116,10 @@ class Proxy:
 
         self._call(flow)
 
+    def redirect(self, address):
+        """Take new connections elsewhere, as if the port had changed hands."""
+        self._call(setattr, self, "_target", addresses.parse(address))
+
     def refuse(self):
         """Stop listening until `accept`. Open connections carry on."""
 

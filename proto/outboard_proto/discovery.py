@@ -1,7 +1,7 @@
 """How a user's clients find that user's servers on this machine, tokens included.
 
 Each server keeps its owner's address in a private file, and locks the file while it runs. A client
-believes only locked files, so it never sends a token to whoever took a dead server's port.
+believes only locked files, since any other is a dead server's.
 """
 
 from __future__ import annotations

@@ -14,6 +14,7 @@ from outboard_proto.framing import MAX_FRAME_BYTES
 from outboard_proto.v1 import outboard_pb2
 
 SERVICE: str = outboard_pb2.DESCRIPTOR.services_by_name["Outboard"].full_name
+SESSION = f"/{SERVICE}/Session"
 TOKEN_KEY = "authorization"
 TOKEN_PREFIX = "Bearer "
 LANES_KEY = "outboard-lanes"

@@ -85,7 +85,9 @@ def running(settings: Settings, monitor: Monitor) -> Iterator[tuple[Host, Addres
         if certificates is not None:
             certificates.on_renewal = advertisement.renew
         elif not bound.is_local:
-            _log.warning("--plaintext: tokens and arrays cross the network unencrypted")
+            _log.warning(
+                "--plaintext: arrays, and other clients' tokens, cross the network unencrypted"
+            )
         reached = f", as {advertisement.public}" if certificates or settings.advertise else ""
         _log.info(
             "serving %d x %s on %s%s",

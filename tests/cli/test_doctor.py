@@ -19,7 +19,7 @@ import outboard
 from outboard import doctor
 from outboard.doctor import installation
 from outboard.wire import channel, probes
-from outboard_proto import rpc, versions
+from outboard_proto import challenges, rpc, versions
 from proxy import Proxy
 from servers import LANES, OUTBOARD, TRANSPORT, Server, run_command, search_path
 
@@ -339,8 +339,8 @@ def test_a_check_that_blocks_for_ever_does_not_hold_the_command(encrypted, tmp_p
 
 def test_a_servers_text_is_plain_and_holds_no_token():
     def refuse(_, context):
-        offered = dict(context.invocation_metadata())[rpc.TOKEN_KEY]
-        context.abort(grpc.StatusCode.UNAUTHENTICATED, f"[red]\x1b[2J\n{offered}")
+        context.set_trailing_metadata([(challenges.PROOF_KEY, "")])
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, "[red]\x1b[2J\nBearer the-secret")
 
     with grpc_server(refuse) as address:
         result = run_command(*OUTBOARD, "doctor", OUTBOARD_ADDRESS=f"the-secret@{address}")

@@ -12,7 +12,9 @@ from outboard.wire.channel import Channel, grpc
 from outboard_proto import addresses, rpc
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 from outboard_server.access.advertising import Advertisement
+from outboard_server.access.authentication import TokenCheck
 from outboard_server.access.certificates import Certificates
+from outboard_server.access.tokens import TokenBook
 from outboard_server.settings import Settings
 from outboard_server.wire import listening
 
@@ -41,6 +43,8 @@ def door(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     numbers = itertools.count()
+    (credentials := tmp_path / "door").mkdir()
+    (credentials / "owner-token").write_text("s3cret")
 
     def open_door(listen="127.0.0.1:0", **choices):
         file = tmp_path / f"address{next(numbers)}"
@@ -64,6 +68,7 @@ def door(tmp_path, monkeypatch):
         server = grpc.server(
             stack.enter_context(ThreadPoolExecutor(4)),
             [grpc.method_handlers_generic_handler(rpc.SERVICE, methods)],
+            interceptors=[TokenCheck(TokenBook(credentials))],
             options=listening.options(settings),
         )
         certificates = Certificates(settings) if settings.uses_tls else None

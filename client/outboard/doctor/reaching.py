@@ -6,6 +6,7 @@ from outboard.doctor.findings import Check, Finding, Verdict
 from outboard.doctor.installation import version_of
 from outboard.wire import choosing, diagnosis, probes
 from outboard.wire.channel import CONNECT_SECONDS, Channel
+from outboard.wire.proving import Unproven
 from outboard.wire.routes import PLAINTEXT_VARIABLE, Route
 from outboard_proto import errors, versions
 from outboard_proto.addresses import Address
@@ -74,7 +75,7 @@ class Approach:
             return Finding(
                 f"none, since {PLAINTEXT_VARIABLE} is set",
                 Verdict.WARNING,
-                "Unless the network encrypts for you, whoever can read it gets your token and data",
+                "Unless the network encrypts for you, whoever can read it gets your data",
                 {"is_encrypted": False},
             )
         try:
@@ -88,6 +89,8 @@ class Approach:
         try:
             self.status = status = self.read_status()
         except (errors.Unauthenticated, errors.FailedPrecondition) as refusal:
+            if isinstance(refusal.__cause__, Unproven):
+                return Finding(str(refusal), Verdict.FAILED)
             self._refusal = refusal
             return Finding("it answers")
         kinds = [device.kind for device in status.devices]
@@ -102,7 +105,7 @@ class Approach:
             return Finding("accepted")
         if not isinstance(self._refusal, errors.Unauthenticated):
             raise self._refusal
-        fix = "The server's owner prints a new address with `outboard token create NAME`"
+        fix = "The server's owner can print one for you with `outboard token create NAME`"
         return Finding(str(self._refusal), Verdict.FAILED, fix)
 
     def _versions(self) -> Finding:

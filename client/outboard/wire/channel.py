@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +12,9 @@ from urllib.parse import quote
 from google.protobuf.message import Message
 
 from outboard.wire.link import LinkEnded
-from outboard.wire.routes import Route
-from outboard_proto import errors, rpc, versions
+from outboard.wire.proving import Challenge, ProvenCall, Unproven
+from outboard.wire.routes import WHOLE_ADDRESS, Route
+from outboard_proto import challenges, errors, rpc, versions
 from outboard_proto.addresses import Address
 
 with rpc.starting_grpc():
@@ -61,23 +63,57 @@ class Channel:
         rpc.keep_freed_chunks()
         with opening_channels():
             self._channel = _open(route, self.trust)
-        self._metadata = (
-            ((rpc.TOKEN_KEY, rpc.TOKEN_PREFIX + address.token),) if address.token else ()
-        )
+        # The token itself goes only to a server whose certificate has been checked.
+        self._bearer = rpc.TOKEN_PREFIX + address.token if address.token and self.trust else ""
 
-    def open_session(self, lanes: Sequence[str] = ()) -> Duplex:
-        wish = ((rpc.LANES_KEY, ",".join(lanes)),) if lanes else ()
-        return Duplex(self._channel, f"/{rpc.SERVICE}/Session", self._metadata + wish)
+    def open_session(self, lanes: Sequence[str] = ()) -> Duplex | ProvenCall:
+        if self.trust is not None:
+            return self._stream(self._bearer, lanes)
+        open = functools.partial(self._stream, lanes=lanes)
+        return ProvenCall(open, rpc.SESSION, Challenge(self.address.token))
+
+    def open_goodbye(self, session: Duplex | ProvenCall) -> Duplex:
+        """A call that can end a welcomed one's session, with no wait for another proof."""
+        if isinstance(session, ProvenCall):
+            return self._stream(session.challenge.response(challenges.GOODBYE))
+        return self._stream(self._bearer)
 
     def call(
         self, name: str, request: Message, response: type[Response], service: str = rpc.SERVICE
     ) -> Response:
-        method: Any = self._channel.unary_unary(f"/{service}/{name}")
+        method, data = f"/{service}/{name}", request.SerializeToString()
         try:
-            data = method(request.SerializeToString(), CONNECT_SECONDS, self._metadata)
-        except grpc.RpcError as error:
-            raise self.explain(LinkEnded(error.code().value[0], error.details() or "")) from None
+            if self.trust is None and service == rpc.SERVICE:
+                data = self._proven_unary(method, data)
+            else:
+                data, _ = self._unary(method, data, self._bearer)
+        except LinkEnded as ending:
+            raise self.explain(ending) from (ending if isinstance(ending, Unproven) else None)
         return response.FromString(data)
+
+    def _proven_unary(self, method: str, request: bytes) -> bytes:
+        challenge, refusal = Challenge(self.address.token), None
+        try:
+            self._unary(method, b"", challenge.text)
+        except LinkEnded as ending:
+            refusal = ending.with_traceback(None)
+        challenge.check_proof(refusal)
+        data, headers = self._unary(method, request, challenge.response(method))
+        challenge.check_confirmation(headers)
+        return data
+
+    def _unary(self, method: str, request: bytes, credential: str) -> tuple[bytes, dict[str, str]]:
+        """The response, and its headers."""
+        stub: Any = self._channel.unary_unary(method)
+        try:
+            data, call = stub.with_call(request, CONNECT_SECONDS, _metadata(credential))
+        except grpc.RpcError as error:
+            trailers: Any = error.trailing_metadata() or ()
+            raise LinkEnded(error.code().value[0], error.details() or "", dict(trailers)) from None
+        return data, dict(call.initial_metadata() or ())
+
+    def _stream(self, credential: str, lanes: Sequence[str] = ()) -> Duplex:
+        return Duplex(self._channel, rpc.SESSION, _metadata(credential, lanes))
 
     def close(self) -> None:
         self._channel.close()
@@ -92,10 +128,16 @@ class Channel:
     def explain(self, ending: LinkEnded, is_session: bool = False) -> errors.Error:
         """Why a call failed, or why no session could be opened."""
         where, code, cause = self.route, ending.code, ending.cause
+        if isinstance(ending, Unproven):
+            return errors.from_code(code, f"{where} {cause}")
         if code == errors.Unauthenticated.code:
+            if not self.address.token:
+                return errors.Unauthenticated(
+                    f"{where} refused this client: a token is required, and the address has none. "
+                    f"Set OUTBOARD_TOKEN, or use {WHOLE_ADDRESS}"
+                )
             return errors.Unauthenticated(
-                f"{where} refused this client: {cause}. Use the address in the server's "
-                "--address-file, or set OUTBOARD_TOKEN"
+                f"{where} refused this client: {cause}. Ask the server's owner for a new address"
             )
         if code == errors.DeadlineExceeded.code:
             return self.silence()
@@ -113,6 +155,11 @@ class Channel:
             return errors.Unavailable(f"the gRPC server at {self.address} is not Outboard")
         says = "refused this client" if is_session else "says"
         return errors.from_code(code, f"{where} {says}: {cause}")
+
+
+def _metadata(credential: str, lanes: Sequence[str] = ()) -> tuple[tuple[str, str], ...]:
+    entries = (rpc.TOKEN_KEY, credential), (rpc.LANES_KEY, ",".join(lanes))
+    return tuple(entry for entry in entries if entry[1])
 
 
 def _open(route: Route, trust: Trust | None) -> grpc.Channel:

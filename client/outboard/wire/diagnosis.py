@@ -5,7 +5,7 @@ from __future__ import annotations
 import ssl
 
 from outboard.wire import probes, trust
-from outboard.wire.routes import Route
+from outboard.wire.routes import WHOLE_ADDRESS, Route
 from outboard_proto import errors
 from outboard_proto.addresses import HASH_PIN_PREFIX
 
@@ -21,7 +21,7 @@ def diagnose(route: Route, rules: trust.Trust | None) -> errors.Error | None:
             probes.shown_certificate(route, None, probes.SECONDS)
             return errors.FailedPrecondition(
                 f"{route} speaks TLS, but the address has no pin (?pin=...) or ?tls; "
-                "use all of the address in the server's --address-file"
+                f"use {WHOLE_ADDRESS}"
             )
         # gRPC turns a client away without a word, as a cut does, so once proves nothing.
         if all(probes.is_turned_away(route, rules.context(), rules.name) for _ in range(3)):
@@ -69,8 +69,8 @@ def _distrust(
         advice = "the pin is right, so the server needs another certificate"
     else:
         advice = (
-            "the address has no pin (?pin=...); use all of the address in the server's "
-            f"--address-file, or put the certificate's authority in {trust.CA_VARIABLE}"
+            f"the address has no pin (?pin=...); use {WHOLE_ADDRESS}, or put the certificate's "
+            f"authority in {trust.CA_VARIABLE}"
         )
     return errors.Unauthenticated(
         f"cannot trust the certificate of {route} ({error.verify_message.rstrip('.')}): {advice}"

@@ -6,7 +6,7 @@ pass each frame through a third thread, and do not let the reader poll the socke
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,10 +14,9 @@ import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from outboard.wire.link import LinkEnded
-from outboard_proto.replay import VERDICT_KEY
 
 _NO_FLAGS = 0
-_OPENED, _WRITTEN, _READ, _ENDED = "opened", "written", "read", "ended"
+_OPENED, _ANSWERED, _WRITTEN, _READ, _ENDED = "opened", "answered", "written", "read", "ended"
 
 
 class Duplex:
@@ -26,7 +25,7 @@ class Duplex:
     ) -> None:
         opening = (
             ((cygrpc.SendInitialMetadataOperation(metadata, _NO_FLAGS),), _OPENED),
-            ((cygrpc.ReceiveInitialMetadataOperation(_NO_FLAGS),), _OPENED),
+            ((cygrpc.ReceiveInitialMetadataOperation(_NO_FLAGS),), _ANSWERED),
             ((cygrpc.ReceiveStatusOnClientOperation(_NO_FLAGS),), _ENDED),
         )
         flags = cygrpc.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
@@ -47,9 +46,13 @@ class Duplex:
         self._is_writing = not self._has_ended and self._call.operate((operation,), _WRITTEN)
         self._writes += self._is_writing
 
-    def read(self) -> Generator[bytes]:
-        """Yield frames, then raise the status. Writes complete only while this runs."""
-        is_reading, status = self._ask_for_frame(), None
+    def read(self, check: Callable[[Mapping[str, str]], None] | None = None) -> Generator[bytes]:
+        """Yield frames, then raise the status. Writes complete only while this runs.
+
+        `check` sees the server's headers before the first frame, and may raise.
+        """
+        is_reading, status = True, None
+        headers: dict[str, str] = {}
         try:
             while is_reading or status is None:
                 event = self._call.next_event()
@@ -57,17 +60,23 @@ class Duplex:
                 if event.tag is _READ:
                     frame = event.batch_operations[0].message()
                     if frame is not None:
+                        if check is not None:
+                            check(headers)
+                            check = None
                         yield frame
                     is_reading = frame is not None and self._ask_for_frame()
                 elif event.tag is _WRITTEN:
                     self._written.put(None)
+                elif event.tag is _ANSWERED:
+                    headers = dict(event.batch_operations[0].initial_metadata() or ())
+                    is_reading = self._ask_for_frame()
                 elif event.tag is _ENDED:
                     status = event.batch_operations[0]
         finally:
             self._has_ended = True
             self._written.put(None)
-        is_verdict = any(key == VERDICT_KEY for key, _ in status.trailing_metadata() or ())
-        raise LinkEnded(status.code(), status.details() or "", is_verdict)
+        trailers = dict(status.trailing_metadata() or ())
+        raise LinkEnded(status.code(), status.details() or "", trailers)
 
     def cancel(self) -> None:
         self._call.cancel(cygrpc.StatusCode.cancelled, "the session was closed")

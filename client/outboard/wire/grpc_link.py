@@ -29,7 +29,7 @@ class GrpcLink:
 
     def overtake(self, frame: bytes) -> None:
         with contextlib.suppress(ValueError):  # the channel has just been closed
-            call = self._channel.open_session()
+            call = self._channel.open_goodbye(self._call)
             call.write(frame)
             self._calls.append(call)
 

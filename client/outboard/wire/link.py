@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Protocol
 
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
+from outboard_proto.replay import VERDICT_KEY
 
 
 class LinkEnded(Exception):
     """With a gRPC status code. A verdict is the server's word that it has no such session now."""
 
-    def __init__(self, code: int, details: str, is_verdict: bool = False) -> None:
+    def __init__(self, code: int, details: str, trailers: Mapping[str, str] | None = None) -> None:
         super().__init__(code, details)
-        self.code, self.details, self.is_verdict = code, details, is_verdict
+        self.code, self.details, self.trailers = code, details, trailers or {}
+        self.is_verdict = VERDICT_KEY in self.trailers
 
     @property
     def cause(self) -> str:
@@ -38,7 +40,7 @@ class Link(Protocol):
         """Yield frames, then raise LinkEnded. It may put a frame's data where `place` says."""
 
     def overtake(self, frame: bytes) -> None:
-        """From any thread, without blocking: open another stream with this as its only frame."""
+        """From any thread, without blocking: open another stream, for this goodbye alone."""
 
     def cancel(self) -> None:
         """From any thread: end the link."""

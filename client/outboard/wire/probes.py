@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cryptography import x509
 
-from outboard.wire.routes import PLAINTEXT_VARIABLE, Route
+from outboard.wire.routes import PLAINTEXT_VARIABLE, WHOLE_ADDRESS, Route
 from outboard_proto import errors, pem
 
 SECONDS = 3
@@ -56,7 +56,7 @@ def lack_of_tls(route: Route, failure: OSError) -> errors.Error | None:
     if isinstance(failure, TimeoutError | ConnectionRefusedError) or not _speaks_plainly(route):
         return None
     if route.address.asks_for_tls:
-        cause = "but the address asks for it; use the address in the server's --address-file"
+        cause = f"but the address asks for it; use {WHOLE_ADDRESS}"
     else:
         cause = (
             "and a token must not cross a network unencrypted; if this one is safe, set "

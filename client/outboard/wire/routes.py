@@ -16,6 +16,8 @@ from outboard_proto import errors
 from outboard_proto.addresses import Address
 
 PLAINTEXT_VARIABLE = "OUTBOARD_ALLOW_PLAINTEXT"
+WHOLE_ADDRESS = "the whole address that the server's owner gave you"
+"""For advice. It names no --address-file, which holds the owner's own token."""
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 

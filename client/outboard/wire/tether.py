@@ -17,6 +17,7 @@ from queue import Empty, SimpleQueue
 from outboard.wire.channel import CONNECT_SECONDS
 from outboard.wire.link import Link, LinkEnded
 from outboard.wire.patience import EXIT_SECONDS, Backoff
+from outboard.wire.proving import Unproven
 from outboard_proto import errors, framing, processes
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
@@ -202,6 +203,9 @@ class Tether:
 
     def _check(self, ending: LinkEnded | None) -> None:
         """Raise if the session is known to be over."""
+        if isinstance(ending, Unproven) and self._link is not None:
+            self._owes_goodbye, error = False, self._link.explain(ending)
+            raise self._lost(str(error), type(error))
         if ending and (ending.is_verdict or ending.code == errors.Unauthenticated.code):
             self._owes_goodbye = False
             if ending.code == errors.Unavailable.code:

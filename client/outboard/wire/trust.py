@@ -78,8 +78,8 @@ def forget(pin: str) -> None:
 def wrong_pin(route: Route) -> errors.Error:
     return errors.Unauthenticated(
         f"the certificate of {route} does not match the address's pin, so the token was not sent. "
-        "Either the server has a new key, and its --address-file a new address, or something else "
-        "answers in its place"
+        "Either the server has a new key, and its owner can give you the new pin, or something "
+        "else answers in its place"
     )
 
 

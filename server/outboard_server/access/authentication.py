@@ -2,42 +2,78 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 import grpc
 
-from outboard_proto import errors, rpc
+from outboard_proto import challenges, errors, rpc
+from outboard_proto.challenges import PROOF_KEY, Response
 from outboard_proto.errors import Error, FailedPrecondition, Unauthenticated
+from outboard_server.access.proving import OpenChallenges, key_with_id
 from outboard_server.access.rights import Token
 from outboard_server.access.tokens import TokenBook
 
 _log = logging.getLogger(__name__)
 
 _HEALTH_SERVICE = "/grpc.health.v1.Health"
+_WRONG_TOKEN = "the token is wrong, or has been revoked"
 LOGGED_REFUSALS = 10
 """In each minute."""
 _USUAL_REFUSALS = ("unauthenticated", "permission_denied", "resource_exhausted", "unavailable")
 
 
 def caller(tokens: TokenBook, metadata: Iterable[Any]) -> Token:
-    if not (offered := dict(metadata).get(rpc.TOKEN_KEY, "")):
+    """Whose call this is, now. `TokenCheck` has seen to it that a response is no replay."""
+    if not (offered := _credential(metadata)):
         raise Unauthenticated("a token is required")
+    with _reading_tokens():
+        if response := _response(offered):
+            token = tokens.find(response.token(_key(tokens, response.key_id)))
+        else:
+            token = tokens.find(offered.removeprefix(rpc.TOKEN_PREFIX))
+    if token is None:
+        raise Unauthenticated(_WRONG_TOKEN)
+    return token
+
+
+def is_goodbye(metadata: Iterable[Any]) -> bool:
+    """Whether the call may do nothing but end a session."""
+    response = _response(_credential(metadata))
+    return response is not None and response.purpose == challenges.GOODBYE
+
+
+def _credential(metadata: Iterable[Any]) -> str:
+    return str(dict(metadata).get(rpc.TOKEN_KEY, ""))
+
+
+def _response(credential: str) -> Response | None:
+    return Response.parse(credential) if credential.startswith(challenges.RESPONSE_PREFIX) else None
+
+
+def _key(tokens: TokenBook, id: str) -> bytes:
+    with _reading_tokens():
+        if (key := key_with_id(tokens, id)) is None:
+            raise Unauthenticated(_WRONG_TOKEN)
+    return key
+
+
+@contextlib.contextmanager
+def _reading_tokens() -> Iterator[None]:
     try:
-        token = tokens.find(offered.removeprefix(rpc.TOKEN_PREFIX))
+        yield
     except FailedPrecondition:  # its text is not for strangers
         raise FailedPrecondition(
             "the server cannot read its token file; its owner can see why with "
             "`outboard token list`"
         ) from None
-    if token is None:
-        raise Unauthenticated("the token is wrong, or has been revoked")
-    return token
 
 
 def abort(context: grpc.ServicerContext, error: Error) -> NoReturn:
@@ -90,19 +126,49 @@ class TokenCheck(grpc.ServerInterceptor):
 
     def __init__(self, tokens: TokenBook) -> None:
         self._tokens = tokens
+        self._challenges = OpenChallenges()
         self.refusals = RefusalLog()
 
     def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        try:
-            if handler_call_details.method.rpartition("/")[0] != _HEALTH_SERVICE:
-                caller(self._tokens, handler_call_details.invocation_metadata)
-        except Error as error:
-            reason = error.with_traceback(None)
-        else:
+        method, metadata = handler_call_details.method, handler_call_details.invocation_metadata
+        if method.rpartition("/")[0] == _HEALTH_SERVICE:
             return continuation(handler_call_details)
+        offered = _credential(metadata)
+        try:
+            if offered.startswith(challenges.CHALLENGE_PREFIX):
+                id, _, nonce = offered.removeprefix(challenges.CHALLENGE_PREFIX).partition(" ")
+                proof = self._challenges.answer(_key(self._tokens, id), nonce)
+                return self._refusal(Unauthenticated("call again, with the response"), proof)
+            caller(self._tokens, metadata)
+            if (response := _response(offered)) is None:
+                return continuation(handler_call_details)
+            self._challenges.redeem(response, method)
+            key = _key(self._tokens, response.key_id)
+        except Error as error:
+            return self._refusal(error.with_traceback(None))
+        handler = continuation(handler_call_details)
+        return handler and _confirming(handler, challenges.confirmation(key, response.nonces))
+
+    def _refusal(self, reason: Error, proof: str = "") -> Any:
+        """Even an empty proof tells a client that this server knows of challenges."""
 
         def refuse(_: Any, context: grpc.ServicerContext) -> None:
-            self.refusals.add(peer_of(context), reason)
+            if not proof:
+                self.refusals.add(peer_of(context), reason)
+            context.set_trailing_metadata(((PROOF_KEY, proof),))
             abort(context, reason)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _confirming(handler: Any, confirmation: str) -> Any:
+    """The same handler, with the confirmation among its headers."""
+    kind = "stream_stream" if handler.request_streaming else "unary_unary"
+    handle = getattr(handler, kind)
+
+    @functools.wraps(handle)  # which keeps gRPC's mark on a handler that does not block
+    def confirm(request: Any, context: grpc.ServicerContext, *rest: Any) -> Any:
+        context.send_initial_metadata(((PROOF_KEY, confirmation),))
+        return handle(request, context, *rest)
+
+    return handler._replace(**{kind: confirm})

@@ -7,6 +7,7 @@ would hold up a session that has since resumed on another.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
@@ -56,7 +57,8 @@ class GrpcLink:
             if not self._has_sent:
                 self._has_sent = True
                 try:
-                    self._context.send_initial_metadata(())
+                    with contextlib.suppress(ValueError):  # the token check has sent its own
+                        self._context.send_initial_metadata(())
                 except grpc.RpcError:  # the client has gone
                     return
             self._start((cygrpc.SendMessageOperation(frame, _NO_FLAGS),), self._on_sent)

@@ -8,7 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from outboard_proto import framing
-from outboard_proto.errors import DeadlineExceeded, Error, InvalidArgument, ResourceExhausted
+from outboard_proto.errors import (
+    DeadlineExceeded,
+    Error,
+    InvalidArgument,
+    ResourceExhausted,
+    Unauthenticated,
+)
 from outboard_proto.v1.outboard_pb2 import Batch, Hello
 from outboard_server.access.rights import Token
 from outboard_server.roster import Roster
@@ -25,13 +31,21 @@ class Handshakes:
         self._lock = threading.Lock()
         self._under_way: Counter[str] = Counter()
 
-    def answer(self, link: Link, authenticate: Callable[[], Token], peer: str = "") -> Error | None:
+    def answer(
+        self,
+        link: Link,
+        authenticate: Callable[[], Token],
+        peer: str = "",
+        is_goodbye: bool = False,
+    ) -> Error | None:
         """Returns once the link has a session, or with its refusal. See `Roster.open`."""
         hello = None
         try:
             token = authenticate()
             with self._counted(token):
                 hello = _await_hello(link)
+            if is_goodbye and not hello.resume.goodbye:
+                raise Unauthenticated("this response to a challenge is only for a goodbye")
             if hello.HasField("resume"):
                 self._roster.resume(hello.resume, link, token, peer)
             else:

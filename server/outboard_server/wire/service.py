@@ -9,7 +9,7 @@ import grpc
 
 from outboard_proto import rpc
 from outboard_server.access import admin
-from outboard_server.access.authentication import caller, peer_of
+from outboard_server.access.authentication import caller, is_goodbye, peer_of
 from outboard_server.host import Host
 from outboard_server.wire.grpc_link import GrpcLink
 from outboard_server.wire.handshake import Handshakes
@@ -27,7 +27,7 @@ def handlers(host: Host, doors: LaneDoors | None) -> grpc.GenericRpcHandler:
         if doors and (wanted := dict(metadata).get(rpc.LANES_KEY)):
             link = LaneLink(link, doors, str(wanted).split(","), context.peer())
         peer, authenticate = peer_of(context), functools.partial(caller, host.tokens, metadata)
-        if refusal := handshakes.answer(link, authenticate, peer):
+        if refusal := handshakes.answer(link, authenticate, peer, is_goodbye(metadata)):
             host.refusals.add(peer, refusal)
         else:
             host.evictor.watch_tokens()
