@@ -136,6 +136,10 @@ class Server:
         secret = self.call("CreateToken", request, CreateTokenResponse).secret
         return dataclasses.replace(self.parsed, token=secret).with_secret()
 
+    def holder(self, address):
+        """This server's address, with the token of another."""
+        return dataclasses.replace(self.parsed, token=addresses.parse(address).token).with_secret()
+
     def revoke(self, name):
         """Returns how many sessions that ended."""
         request = RevokeTokenRequest(name=name)

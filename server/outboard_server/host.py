@@ -8,6 +8,7 @@ from collections.abc import Callable
 from outboard_proto import versions
 from outboard_proto.v1.status_pb2 import ServerStatus, TokenStatus
 from outboard_server.access.authentication import RefusalLog
+from outboard_server.access.enforcement import Enforcer
 from outboard_server.access.eviction import Evictor
 from outboard_server.access.tokens import TokenBook
 from outboard_server.compiler import Compiler
@@ -36,6 +37,7 @@ class Host:
         self.vitals = Vitals(self)
         self.roster = Roster(self)
         self.evictor = Evictor(self)
+        self.enforcer = Enforcer(self)
         self.refusals = refusals
         self.sharded_launches = 0
         self._instance = secrets.token_hex(8)
@@ -61,7 +63,7 @@ class Host:
         )
 
     def _token_status(self) -> list[TokenStatus]:
-        seconds = self.dispatcher.seconds_by_token()
+        seconds = self.enforcer.seconds_by_token()
         with self.pools.lock:
             return [
                 TokenStatus(

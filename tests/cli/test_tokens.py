@@ -5,6 +5,9 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import psutil
 import pytest
 from typer.testing import CliRunner
@@ -13,6 +16,7 @@ import outboard
 from outboard.cli import app
 from outboard_proto import addresses
 from outboard_server.access.rights import Permission
+from remote_jax import using
 from servers import OUTBOARD, REPOSITORY, Server, eventually, run_command
 
 
@@ -78,18 +82,57 @@ def test_the_life_of_a_token(server):
     assert secret not in repr(seen)
 
 
-def test_creating_a_name_again_rotates_its_secret_and_keeps_its_variables(server):
-    old = server.token("rotated")
+def test_rotating_changes_only_the_secret(server):
+    old = server.token("rotated", 1 << 20, 3, deny=["share"])
+    before = command(server.address, "token", "list", "--json")
     with outboard.connect(old) as session:
-        variable = session.variable("w", container="rotated", dtype="float32", shape=[1])
-        variable.assign(session.tensor([7.0], "float32"))
-        variable.read().numpy()
-    server.revoke("rotated")
-    with outboard.connect(server.token("rotated")) as session:
-        variable = session.variable("w", container="rotated", dtype="float32", shape=[1])
-        assert variable.read().numpy().tolist() == [7]
+        session.variable("w", value=np.float32(7))
+        session.sync()
+        (new,) = command(server.address, "token", "rotate", "rotated").splitlines()
+        with pytest.raises(outboard.PermissionDenied, match="rotated the token 'rotated'"):
+            works(session)
+    with outboard.connect(new) as session:
+        assert session.variable("w").numpy() == 7
     with pytest.raises(outboard.Unauthenticated):
         server.status(old)
+    assert command(server.address, "token", "list", "--json") == before
+
+
+def test_an_edit_holds_for_running_sessions(server):
+    def edit(*options):
+        command(server.address, "token", "edit", "edited", *options)
+        listed = json.loads(command(server.address, "token", "list", "--json"))
+        (token,) = [each for each in listed if each["name"] == "edited"]
+        return token.get("memory"), token["weight"], token["permissions"]
+
+    address, block = server.token("edited", weight=2, deny=["share"]), np.ones(1 << 20, np.float32)
+    with outboard.connect(address) as session:
+        session.publish("kept", block, persist=True)
+        with using(address):
+            held, step = jnp.asarray(block), jax.jit(lambda x: (x + 1, x + 2), donate_argnums=0)
+            step(held + 0)[0].block_until_ready()
+            assert edit("--memory", "1MiB") == (1 << 20, 2, ["variables", "persist", "checkpoints"])
+            with pytest.raises(
+                (ValueError, jax.errors.JaxRuntimeError), match=r"quota of 1\.0 MiB"
+            ):
+                step(held)
+            with pytest.raises(outboard.ResourceExhausted, match=r"quota of 1\.0 MiB"):
+                session.tensor(block).wait()
+            np.testing.assert_array_equal(held, block)
+            np.testing.assert_array_equal(session.attach("kept").numpy(), block)
+
+            changes = "--weight", "4", "--allow", "share", "--deny", "persist"
+            assert edit(*changes) == (1 << 20, 4, ["variables", "share", "checkpoints"])
+            assert edit("--no-quota") == (None, 4, ["variables", "share", "checkpoints"])
+            np.testing.assert_array_equal(step(held)[1], block + 2)
+        session.publish("shared", block, share=True)
+        with pytest.raises(outboard.PermissionDenied, match="token edit edited --allow persist"):
+            session.publish("kept", block * 0)
+        np.testing.assert_array_equal(session.attach("kept").numpy(), block)
+        for name in ("kept", "shared"):
+            session.unpublish(name)
+    with pytest.raises(outboard.InvalidArgument, match="weight is from"):
+        edit("--weight", "0")
 
 
 def test_only_the_owner_manages_tokens(server):
@@ -97,6 +140,9 @@ def test_only_the_owner_manages_tokens(server):
     for arguments in (["create", "x"], ["list"], ["revoke", "mallory"], ["revoke", "unknown"]):
         with pytest.raises(outboard.PermissionDenied, match="only the server's owner"):
             command(address, "token", *arguments)
+    for line in ("token edit mallory --no-quota", "token rotate mallory", "variables transfer a b"):
+        with pytest.raises(outboard.PermissionDenied, match="only the server's owner"):
+            command(address, *line.split())
 
 
 @pytest.mark.parametrize(
@@ -108,6 +154,10 @@ def test_only_the_owner_manages_tokens(server):
         (["token", "create", "a", "--allow", "all"], "no permission 'all'"),
         (["token", "create", "caf\udce9"], "the name is not valid UTF-8"),
         (["token", "create", "a" * 100_000], "the limit is 65,536"),
+        (["token", "edit", "a"], "give one of --memory"),
+        (["token", "edit", "a", "--memory", "0"], "--no-quota removes it"),
+        (["token", "edit", "a", "--memory", "1g", "--no-quota"], "cannot go with"),
+        (["token", "rotate", "owner"], "delete owner-token"),
         (["evict", "1", "--reason", "x" * 201], "at most 200 characters"),
     ],
 )
@@ -205,9 +255,15 @@ def test_no_session_that_opens_during_a_revocation_survives(server):
 
 def test_servers_share_a_state_folder(server, tmp_path):
     with Server(tmp_path, "--state-dir", server.folder / "state/outboard") as other:
-        secret = addresses.parse(server.token("erin")).token
+        there = other.holder(server.token("erin"))
         other.token("frank")
-        there = other.address.replace(other.parsed.token, secret)
+        with outboard.connect(there) as session:
+            command(server.address, "token", "edit", "erin", "--memory", "1MiB")
+            assert [each.quota for each in other.status().sessions] == [1 << 20]
+            there = other.holder(command(server.address, "token", "rotate", "erin"))
+            eventually(lambda: not other.status().sessions)
+            with pytest.raises(outboard.PermissionDenied, match="rotated the token 'erin'"):
+                works(session)
         with outboard.connect(there) as session:
             assert server.revoke("erin") == 0
             with pytest.raises(outboard.Unauthenticated):

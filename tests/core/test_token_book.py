@@ -13,6 +13,7 @@ from outboard_proto import errors
 from outboard_server.access import rights, token_file
 from outboard_server.access.rights import OWNER, Permission, Token
 from outboard_server.access.tokens import TokenBook
+from servers import REPOSITORY
 
 
 @pytest.fixture
@@ -150,8 +151,8 @@ def test_a_full_disk_changes_nothing(book, file, tmp_path):
         (None, b"[]", 'lacks a "version"'),
         (None, b"[" * 100_000, "damaged"),
         (None, b" " * (5 << 20), "larger than 4 MiB"),
-        (None, b'{"tokens": 7, "version": 2}', "has format 2, but this Outboard reads only"),
-        (b'"version": 1,', b"", 'lacks a "version"'),
+        (None, b'{"tokens": 7, "version": 3}', "has format 3, but this Outboard reads only"),
+        (b'"version": 2,', b"", 'lacks a "version"'),
         (b"]\n}", b"", "damaged .*line"),
         (b'"alice"', b'"al\xe9"', "damaged .*utf-8"),
         (b'"alice"', b'"owner"', "entry 1: .*reserved"),
@@ -191,6 +192,33 @@ def test_a_file_saved_by_an_editor_is_read(book, file):
     edited = file.read_text().replace('"1024"', "2048").replace("\n", "\r\n")
     file.write_bytes(edited.encode("utf-8-sig"))
     assert book.find(secret).memory == 2048
+
+
+def test_an_id_outlasts_all_but_a_new_hash_by_hand(book, file):
+    entry, old = book.create(Token("alice", 1024, 2))
+    token, secret = book.rotate("ALICE")
+    assert (book.find(old), book.find(secret)) == (None, token)
+    assert (token.id, book.entries()[0].info()) == (entry.token.id, entry.info())
+    file.write_text(file.read_text().replace('"alice"', '"alicia"'))
+    assert book.find(secret).id == token.id
+    by_hand = json.loads(file.read_text())
+    by_hand["tokens"][0]["sha256"] = hashlib.sha256(b"other").hexdigest()
+    file.write_text(json.dumps(by_hand))
+    assert book.find("other").id != token.id
+
+
+def test_format_1_is_upgraded_by_the_next_change(book, file):
+    file.write_bytes(old := (REPOSITORY / "tests/sharing/format-1-tokens/tokens.json").read_bytes())
+    before = book.entries()
+    assert [(token.name, token.former_name) for token, _ in before] == [
+        ("alice",) * 2,
+        ("bob",) * 2,
+    ]
+    assert file.read_bytes() == old
+    entry, _ = book.create(Token("carol"))
+    assert json.loads(file.read_bytes())["version"] == 2
+    assert book.entries() == [*before, entry]
+    assert not entry.token.former_name
 
 
 def test_a_folder_that_has_its_files_is_only_read(book, tmp_path):

@@ -24,7 +24,7 @@ from outboard_server.checkpoints.data_dir import DataDir
 from outboard_server.checkpoints.table import read_table
 from outboard_server.eager.variables import VariableStore
 from outboard_server.memory.pools import Pools
-from outboard_server.publications.archive import Archive
+from outboard_server.publications.shelf import Shelf
 from outboard_server.settings import Settings
 from outboard_server.xla import options
 from outboard_server.xla.backend import Backend
@@ -180,18 +180,19 @@ def test_checkpoint_state_files(fuzz, tmp_path):
 
 def test_persisted_files(fuzz, backend, tmp_path, caplog):
     """A file that cannot be loaded must never keep the server from starting."""
-    pools = Pools(backend, Settings(addresses.Address(), tmp_path))
-    variables = VariableStore(pools.hold, pools.drop)
+    pools = Pools(backend, settings := Settings(addresses.Address(), tmp_path))
+    (folder := tmp_path / "variables").mkdir()
     caplog.set_level("CRITICAL")
 
     def parse(given):
-        (path := tmp_path / given[0]).write_bytes(given[1])
+        (path := folder / given[0]).write_bytes(given[1])
         try:
-            loaded = list(Archive(tmp_path, backend, pools).load())
+            variables = VariableStore(pools.hold, pools.drop)
+            Shelf(variables, backend, pools, settings, [])
         except Error as error:
             raise AssertionError from error
-        for place, container in loaded:
-            variables.replace(place, container, is_checked=True)
+        for place in (loaded := variables.places(None)):
+            container = variables.container(place, place.owner)
             variables.replace(place, None)
             for name, storage in container.storages.items():
                 Publication(name=place.container, structure=container.structure).arrays.add(

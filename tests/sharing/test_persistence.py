@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import outboard
+from outboard.publishing.requests import list_all
 from remote_jax import using
 from servers import Server, eventually
 
@@ -48,8 +49,11 @@ def test_a_restart_or_a_kill_in_mid_write_loses_nothing(tmp_path):
             outboard.publish("sharded", jax.device_put(MATRIX, rows), persist=True)
         with contextlib.suppress(outboard.Unavailable), outboard.connect(server.address) as s:
             s.publish("../tree", TREE, persist=True, share=True)
-            for name, persist in (("deleted", True), ("demoted", True), ("demoted", False)):
-                s.publish(name, MATRIX, persist=persist)
+            for name in ("deleted", "again", "again from JAX"):
+                s.publish(name, MATRIX, persist=True)
+            s.publish("again", MATRIX + 1)
+            with using(server):
+                outboard.publish("again from JAX", MATRIX + 1)
             s.unpublish("deleted")
             s.variable("matrix", container="../tree").assign(MATRIX + 1)
             with pytest.raises(outboard.FailedPrecondition, match="a restart would undo"):
@@ -68,9 +72,11 @@ def test_a_restart_or_a_kill_in_mid_write_loses_nothing(tmp_path):
         unloaded = reader.attach("../tree")
         with using(server):  # with fewer devices than before
             np.testing.assert_array_equal(outboard.attach("sharded"), MATRIX)
-            for name in ("deleted", "demoted"):
-                with pytest.raises(outboard.NotFound):
-                    outboard.attach(name)
+            with pytest.raises(outboard.NotFound):
+                outboard.attach("deleted")
+            for name in ("again", "again from JAX"):
+                np.testing.assert_array_equal(outboard.attach(name), MATRIX + 1)
+                outboard.unpublish(name)
             outboard.unpublish("../tree")
         assert_is_the_tree(unloaded)
     (path,) = files(tmp_path)
@@ -96,6 +102,67 @@ def test_format_1_opens_and_damage_is_named(tmp_path):
         for name, cause in {"cut": "is damaged", "flipped": "checksum", "newer": "upgrade"}.items():
             with pytest.raises(outboard.DataLoss, match=cause):
                 (s.attach(name) + 1).numpy()
-        assert len(files(tmp_path)) == 4
+        before = {name: path.read_bytes() for name, path in by_name.items()}
+        for persist in (False, True):
+            with pytest.raises(outboard.FailedPrecondition, match=r"will not replace.*upgrade"):
+                s.publish("newer", MATRIX, persist=persist)
+        assert [path.read_bytes() for path in files(tmp_path)] == [
+            before[name] for name in sorted(by_name, key=by_name.get)
+        ]
         s.publish("cut", MATRIX, persist=True)
         np.testing.assert_array_equal(s.attach("cut").numpy(), MATRIX)
+        assert [path.read_bytes() for path in files(tmp_path, "*.damaged")] == [before["cut"]]
+
+        by_name["cut"].unlink()  # by hand, so that the server has the only copy
+        np.testing.assert_array_equal(s.attach("cut").numpy(), MATRIX)
+        assert not any(each.is_persisted for each in list_all(s._stream) if each.name == "cut")
+
+
+def test_servers_on_one_folder_replace_only_what_they_have_read(tmp_path):
+    def start(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        state = tmp_path / "state/outboard"
+        server = stack.enter_context(Server(tmp_path / name, "--state-dir", state))
+        return server, stack.enter_context(outboard.connect(server.address))
+
+    def assert_cannot_change(session, name, cause, *publishes):
+        for persist in publishes:
+            with pytest.raises(outboard.FailedPrecondition, match=cause):
+                session.publish(name, np.int32(-1), persist=persist)
+        with pytest.raises(outboard.FailedPrecondition, match=cause):
+            session.unpublish(name)
+
+    with contextlib.ExitStack() as stack:
+        (first, a), (_, b) = start("first"), start("second")
+        for name in ("run", "gone", "read"):
+            a.publish(name, np.int32(1000), persist=True)
+        b.publish("other", np.int32(5), persist=True)
+        b.publish("run", np.int32(0))  # its own, in memory
+        list_all(b._stream)
+        assert (a.attach("run").numpy(), b.attach("run").numpy()) == (1000, 0)
+        b.unpublish("run")
+        assert_cannot_change(b, "run", "still running", True)
+        assert_cannot_change(b, "read", "still running", True, False)
+        a.publish("read", np.int32(1001))
+        a.unpublish("gone")
+        with pytest.raises(outboard.NotFound):
+            b.attach("gone")
+
+        (device_process,) = psutil.Process(first.process.pid).children()
+        instance = first.status().instance
+        device_process.kill()
+
+        def has_restarted():
+            with contextlib.suppress(outboard.Unavailable):
+                return first.status().instance != instance
+
+        eventually(has_restarted, 60)
+        assert_cannot_change(b, "run", "has not read", True)
+        assert_cannot_change(b, "read", "has not read", True, False)
+        assert b.attach("read").numpy() == 1001
+        b.publish("read", np.int32(1002))
+        with outboard.connect(first.address) as a:
+            values = [a.attach(name).numpy() for name in ("run", "read", "other")]
+            assert values == [1000, 1002, 5]
+            a.publish("run", np.int32(2000), persist=True)
+        assert b.attach("run").numpy() == 2000

@@ -1,8 +1,11 @@
-"""`outboard token create`, `list` and `revoke`."""
+"""`outboard token create`, `list`, `edit`, `rotate` and `revoke`."""
 
 from __future__ import annotations
 
 import dataclasses
+import shlex
+import sys
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
@@ -11,14 +14,19 @@ from outboard.cli.options import AddressOption, JsonOption, channel_to
 from outboard.cli.output import Row, as_dict, open_console, print_json, table
 from outboard.cli.quantities import size_option
 from outboard.cli.text import counted, printable, sendable
+from outboard_proto.errors import InvalidArgument
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.admin_pb2 import (
     CreateTokenRequest,
     CreateTokenResponse,
+    EditTokenRequest,
+    EditTokenResponse,
     ListTokensRequest,
     ListTokensResponse,
     RevokeTokenRequest,
     RevokeTokenResponse,
+    RotateTokenRequest,
+    RotateTokenResponse,
     TokenInfo,
 )
 
@@ -58,7 +66,55 @@ def create(
         deny=_permissions(deny),
     )
     with channel_to(address) as channel:
-        secret = channel.call("CreateToken", request, CreateTokenResponse).secret
+        made = channel.call("CreateToken", request, CreateTokenResponse)
+    print(dataclasses.replace(channel.address, token=made.secret).with_secret())
+    if made.name_has_variables:
+        name = shlex.quote(made.token.name)
+        note = (
+            "A revoked token of this name has variables, which the new one cannot see. "
+            f"To hand them over: outboard variables transfer {name} {name}"
+        )
+        print(printable(note), file=sys.stderr)
+
+
+@app.command()
+def edit(
+    name: NameArgument,
+    memory: Annotated[int | None, size_option(None, "Its new quota.", "unchanged")] = None,
+    no_quota: Annotated[bool, typer.Option("--no-quota", help="Remove its quota.")] = False,
+    weight: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="Its new share of device time.", show_default="unchanged"),
+    ] = None,
+    allow: Annotated[list[str] | None, _permission_option("Grant a permission.")] = None,
+    deny: Annotated[list[str] | None, _permission_option("Withdraw a permission.")] = None,
+    address: AddressOption = None,
+) -> None:
+    """Change a token's rights, for its running sessions too. All else stays."""
+    if no_quota and memory is not None:
+        raise InvalidArgument("--no-quota cannot go with --memory")
+    if memory == 0:
+        raise InvalidArgument("a quota cannot be 0; --no-quota removes it")
+    if memory is None and weight is None and not (no_quota or allow or deny):
+        raise InvalidArgument("give one of --memory, --no-quota, --weight, --allow and --deny")
+    request = EditTokenRequest(
+        name=sendable(name, "the name"),
+        memory=memory,
+        no_quota=no_quota or None,
+        weight=weight,
+        allow=_permissions(allow),
+        deny=_permissions(deny),
+    )
+    with channel_to(address) as channel:
+        _print_table([channel.call("EditToken", request, EditTokenResponse).token])
+
+
+@app.command()
+def rotate(name: NameArgument, address: AddressOption = None) -> None:
+    """Give a token a new secret and print its address. Its sessions end; its variables stay."""
+    request = RotateTokenRequest(name=sendable(name, "the name"))
+    with channel_to(address) as channel:
+        secret = channel.call("RotateToken", request, RotateTokenResponse).secret
     print(dataclasses.replace(channel.address, token=secret).with_secret())
 
 
@@ -75,11 +131,15 @@ def list_tokens(address: AddressOption = None, as_json: JsonOption = False) -> N
     if as_json:
         print_json(list(map(as_dict, tokens)))
     elif tokens:
-        console = open_console()
-        rows, words = list(map(_row, tokens)), ("Permissions", "Created")
-        console.print(table(rows, console.width, names=["Name"], words=words, spare=["Created"]))
+        _print_table(tokens)
     else:
         print("No tokens but the owner's.")
+
+
+def _print_table(tokens: Sequence[TokenInfo]) -> None:
+    console = open_console()
+    rows, words = list(map(_row, tokens)), ("Permissions", "Created")
+    console.print(table(rows, console.width, names=["Name"], words=words, spare=["Created"]))
 
 
 def _row(token: TokenInfo) -> Row:
@@ -94,7 +154,7 @@ def _row(token: TokenInfo) -> Row:
 
 @app.command()
 def revoke(name: NameArgument, address: AddressOption = None) -> None:
-    """Withdraw a token and end its sessions. Its variables stay, for the next of its name."""
+    """Withdraw a token and end its sessions. Its variables stay, and no new token gets them."""
     request = RevokeTokenRequest(name=sendable(name, "the name"))
     with channel_to(address) as channel:
         ended = channel.call("RevokeToken", request, RevokeTokenResponse).sessions_ended

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outboard.cli.options import AddressOption, JsonOption, chosen_server
+from outboard.cli.options import AddressOption, JsonOption, channel_to, chosen_server
 from outboard.cli.output import Row, open_console, print_json, table
-from outboard.cli.text import printable, sendable
+from outboard.cli.text import counted, printable, sendable
 from outboard_proto.errors import NotFound
 from outboard_proto.sizes import format_size
+from outboard_proto.v1.admin_pb2 import TransferVariablesRequest, TransferVariablesResponse
 from outboard_proto.v1.publications_pb2 import Publication
 
 if TYPE_CHECKING:
     from outboard.wire.stream import CommandStream
 
-app = typer.Typer(help="List and delete published arrays and stored variables.")
+app = typer.Typer(help="List, delete and transfer published arrays and stored variables.")
 
 
 @app.callback(invoke_without_command=True)
@@ -57,6 +58,7 @@ def _entries(container: Publication) -> list[dict[str, Any]]:
         "bytes": container.bytes,
         "is_shared": container.is_shared,
         "is_persisted": container.is_persisted,
+        "owner_is_revoked": container.owner_is_revoked,
     }
     if container.name:
         return [entry]
@@ -69,6 +71,7 @@ def _entries(container: Publication) -> list[dict[str, Any]]:
 
 def _row(entry: dict[str, Any]) -> Row:
     marks = [word for word in ("shared", "persisted") if entry[f"is_{word}"]]
+    marks += ["owner revoked"] * entry["owner_is_revoked"]
     return {
         "Name": entry["name"],
         "Owner": entry["owner"],
@@ -89,7 +92,7 @@ def delete(
         str,
         typer.Option(
             metavar="TOKEN",
-            help="For the server's owner: another token's name.",
+            help="For the server's owner: another owner, as listed.",
             show_default=False,
         ),
     ] = "",
@@ -113,6 +116,21 @@ def delete(
                 hint = f"; the token {others[0]!r} has, so see --owner" if others else ""
                 raise NotFound(f"{missing}{hint}") from None
     open_console().print(printable(f"Deleted {name if variable is None else variable}."))
+
+
+@app.command()
+def transfer(
+    source: Annotated[str, typer.Argument(metavar="FROM", help="A revoked token, as listed.")],
+    target: Annotated[str, typer.Argument(metavar="TO", help="A live token's name.")],
+    address: AddressOption = None,
+) -> None:
+    """Give a revoked token's variables to a live one. Only the server's owner can."""
+    request = TransferVariablesRequest(
+        source=sendable(source, "the name"), target=sendable(target, "the name")
+    )
+    with channel_to(address) as channel:
+        count = channel.call("TransferVariables", request, TransferVariablesResponse).variables
+    open_console().print(printable(f"Gave {counted(count, 'variable')} to {request.target}."))
 
 
 def _session(address: str | None) -> contextlib.closing[CommandStream]:

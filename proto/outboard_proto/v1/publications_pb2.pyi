@@ -56,7 +56,7 @@ class Unpublish(_message.Message):
     def __init__(self, container: _Optional[str] = ..., owner: _Optional[str] = ..., variable: _Optional[str] = ...) -> None: ...
 
 class Publication(_message.Message):
-    __slots__ = ("name", "owner", "array_count", "bytes", "is_shared", "is_persisted", "arrays", "structure")
+    __slots__ = ("name", "owner", "array_count", "bytes", "is_shared", "is_persisted", "arrays", "structure", "owner_is_revoked")
     class Array(_message.Message):
         __slots__ = ("name", "spec", "memory")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,7 @@ class Publication(_message.Message):
     IS_PERSISTED_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     STRUCTURE_FIELD_NUMBER: _ClassVar[int]
+    OWNER_IS_REVOKED_FIELD_NUMBER: _ClassVar[int]
     name: str
     owner: str
     array_count: int
@@ -82,4 +83,5 @@ class Publication(_message.Message):
     is_persisted: bool
     arrays: _containers.RepeatedCompositeFieldContainer[Publication.Array]
     structure: str
-    def __init__(self, name: _Optional[str] = ..., owner: _Optional[str] = ..., array_count: _Optional[int] = ..., bytes: _Optional[int] = ..., is_shared: _Optional[bool] = ..., is_persisted: _Optional[bool] = ..., arrays: _Optional[_Iterable[_Union[Publication.Array, _Mapping]]] = ..., structure: _Optional[str] = ...) -> None: ...
+    owner_is_revoked: bool
+    def __init__(self, name: _Optional[str] = ..., owner: _Optional[str] = ..., array_count: _Optional[int] = ..., bytes: _Optional[int] = ..., is_shared: _Optional[bool] = ..., is_persisted: _Optional[bool] = ..., arrays: _Optional[_Iterable[_Union[Publication.Array, _Mapping]]] = ..., structure: _Optional[str] = ..., owner_is_revoked: _Optional[bool] = ...) -> None: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -13,24 +14,31 @@ from outboard_proto.errors import Aborted, Error, InvalidArgument, NotFound, Per
 from outboard_proto.v1.admin_pb2 import (
     CreateTokenRequest,
     CreateTokenResponse,
+    EditTokenRequest,
+    EditTokenResponse,
     EvictRequest,
     EvictResponse,
     ListTokensRequest,
     ListTokensResponse,
     RevokeTokenRequest,
     RevokeTokenResponse,
+    RotateTokenRequest,
+    RotateTokenResponse,
+    TransferVariablesRequest,
+    TransferVariablesResponse,
 )
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 from outboard_server.access import rights
 from outboard_server.access.authentication import abort, caller, peer_of
 from outboard_server.access.rights import Token
-from outboard_server.access.tokens import revoked
 from outboard_server.host import Host
+from outboard_server.session import Session
 from outboard_server.wire.small_requests import Request, decode_small
 
 _log = logging.getLogger(__name__)
 
 MAX_REASON_LENGTH = 200
+_RECALL_SECONDS = 2
 
 
 def methods(host: Host) -> dict[str, Any]:
@@ -55,6 +63,9 @@ def methods(host: Host) -> dict[str, Any]:
         "CreateToken": handler(CreateTokenRequest, admin.create_token),
         "ListTokens": handler(ListTokensRequest, admin.list_tokens),
         "RevokeToken": handler(RevokeTokenRequest, admin.revoke_token),
+        "EditToken": handler(EditTokenRequest, admin.edit_token),
+        "RotateToken": handler(RotateTokenRequest, admin.rotate_token),
+        "TransferVariables": handler(TransferVariablesRequest, admin.transfer_variables),
     }
 
 
@@ -65,9 +76,11 @@ class _Admin:
 
     def status(self, _: StatusRequest, asker: Token) -> ServerStatus:
         report = self._host.status()
+        # By id, since a revoked token's sessions take a moment to go.
+        own = {each.id for each in self._host.roster.sessions() if each.token.id == asker.id}
         shown = ServerStatus(
-            sessions=[each for each in report.sessions if asker.oversees(each.token)],
-            tokens=[each for each in report.tokens if asker.oversees(each.name)],
+            sessions=[each for each in report.sessions if asker.is_owner or each.id in own],
+            tokens=[each for each in report.tokens if asker.is_owner or each.name == asker.name],
         )
         report.ClearField("sessions")
         report.ClearField("tokens")
@@ -80,7 +93,7 @@ class _Admin:
                 f"a reason has at most {MAX_REASON_LENGTH} characters, not {len(request.reason)}"
             )
         for session in self._host.roster.sessions():
-            if session.id == request.session_id and asker.oversees(session.token.name):
+            if session.id == request.session_id and asker.oversees(session.token):
                 break
         else:
             raise NotFound("no session has that id; see `outboard status`")
@@ -89,10 +102,11 @@ class _Admin:
         why = f": {request.reason!r}" if request.reason else ", who gave no reason"
         response = EvictResponse(session_name=session.status().name)
         self._evictor.end([session], Aborted(f"evicted by {who}{why}"))
+        self._evictor.await_freed([session])
         return response
 
     def create_token(self, request: CreateTokenRequest, asker: Token) -> CreateTokenResponse:
-        _require_owner(asker, "create")
+        _require_owner(asker, "create tokens")
         entry, secret = self._host.tokens.create(
             Token(
                 request.name,
@@ -101,28 +115,72 @@ class _Admin:
                 rights.granted(request.allow, request.deny),
             )
         )
-        name = entry.token.name
-        _log.info("token %r created", name, extra={"event": "token_created", "token": name})
-        return CreateTokenResponse(token=entry.info(), secret=secret)
+        _log_change(entry.token, "created")
+        self._host.enforcer.catch_up()
+        left = self._host.ops.shelf.revoked_owners(entry.token.name)
+        return CreateTokenResponse(token=entry.info(), secret=secret, name_has_variables=bool(left))
 
     def list_tokens(self, _: ListTokensRequest, asker: Token) -> ListTokensResponse:
-        _require_owner(asker, "list")
+        _require_owner(asker, "list tokens")
         return ListTokensResponse(tokens=[entry.info() for entry in self._host.tokens.entries()])
 
+    def edit_token(self, request: EditTokenRequest, asker: Token) -> EditTokenResponse:
+        _require_owner(asker, "edit tokens")
+
+        def change(token: Token) -> Token:
+            memory = request.memory if request.HasField("memory") else token.memory
+            return dataclasses.replace(
+                token,
+                memory=None if request.no_quota else memory,
+                weight=request.weight if request.HasField("weight") else token.weight,
+                permissions=rights.granted(request.allow, request.deny, token.permissions),
+            )
+
+        entry = self._host.tokens.edit(request.name, change)
+        _log_change(entry.token, "edited")
+        self._host.enforcer.catch_up(_RECALL_SECONDS)
+        return EditTokenResponse(token=entry.info())
+
+    def rotate_token(self, request: RotateTokenRequest, asker: Token) -> RotateTokenResponse:
+        _require_owner(asker, "rotate tokens")
+        before = self._host.roster.sessions()
+        token, secret = self._host.tokens.rotate(request.name)
+        _log_change(token, "rotated")
+        return RotateTokenResponse(secret=secret, sessions_ended=self._end_sessions(token, before))
+
     def revoke_token(self, request: RevokeTokenRequest, asker: Token) -> RevokeTokenResponse:
-        _require_owner(asker, "revoke")
-        before = self._host.roster.sessions()  # the watcher may end some first, and they count
+        _require_owner(asker, "revoke tokens")
+        before = self._host.roster.sessions()
         token = self._host.tokens.revoke(request.name)
-        fields = {"event": "token_revoked", "token": token.name}
-        _log.info("token %r revoked", token.name, extra=fields)
+        _log_change(token, "revoked")
+        return RevokeTokenResponse(sessions_ended=self._end_sessions(token, before))
+
+    def _end_sessions(self, token: Token, before: list[Session]) -> int:
+        """Any reading of the file ends them, so those listed `before` the change count too."""
         sessions = {*before, *self._host.roster.sessions()}
-        ended = [session for session in sessions if session.token.digest == token.digest]
-        self._evictor.end(ended, revoked(token))
-        return RevokeTokenResponse(sessions_ended=len(ended))
+        self._host.enforcer.catch_up()
+        ended = [session for session in sessions if session.token.id == token.id]
+        self._evictor.await_freed(ended)
+        return len(ended)
+
+    def transfer_variables(
+        self, request: TransferVariablesRequest, asker: Token
+    ) -> TransferVariablesResponse:
+        _require_owner(asker, "transfer variables")
+        target = self._host.tokens.named(request.target)
+        count = self._host.ops.shelf.transfer(request.source, target)
+        fields = {"event": "variables_transferred", "token": target.name}
+        _log.info("variables of %r given to %r", request.source, target.name, extra=fields)
+        return TransferVariablesResponse(variables=count)
 
 
-def _require_owner(asker: Token, verb: str) -> None:
+def _log_change(token: Token, verb: str) -> None:
+    fields = {"event": f"token_{verb}", "token": token.name}
+    _log.info("token %r %s", token.name, verb, extra=fields)
+
+
+def _require_owner(asker: Token, action: str) -> None:
     if not asker.is_owner:
         raise PermissionDenied(
-            f"only the server's owner may {verb} tokens, and this is the token {asker.name!r}"
+            f"only the server's owner may {action}, and this is the token {asker.name!r}"
         )

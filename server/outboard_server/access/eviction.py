@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from outboard_proto.errors import Error, FailedPrecondition
-from outboard_server.access.tokens import revoked
 from outboard_server.monitoring.logs import session_fields
 
 if TYPE_CHECKING:
@@ -21,33 +20,43 @@ _log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 2
 _WATCH_SECONDS = 0.5
+_POLL_SECONDS = 0.001
 
 
 class Evictor:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._lock = threading.Lock()
-        self._ending: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._ending: weakref.WeakKeyDictionary[Session, threading.Thread]
+        self._ending = weakref.WeakKeyDictionary()
         self._has_guests = threading.Event()
         self.count = 0
         threading.Thread(None, self._watch, "outboard-tokens", daemon=True).start()
 
     def end(self, sessions: Sequence[Session], reason: Error) -> None:
-        """Tell the clients at once, and wait a little for their memory to be freed.
+        """Tell the clients at once. When this returns, the sessions take no more commands.
 
         A session cannot be freed while it is inside XLA, which may be for ever. Each therefore gets
         a thread, so that it holds up neither the others nor the caller.
         """
         with self._lock:
-            fresh = [session for session in sessions if session not in self._ending]
-            self._ending.update(fresh)
-            self.count += len(fresh)
-        threads = [
-            threading.Thread(None, self._end, "outboard-evict", (session, reason), daemon=True)
-            for session in fresh
-        ]
-        for thread in threads:
-            thread.start()
+            for session in sessions:
+                if session not in self._ending:
+                    arguments = session, reason
+                    thread = threading.Thread(None, self._end, "outboard-evict", arguments)
+                    thread.daemon = True
+                    thread.start()
+                    self._ending[session] = thread
+                    self.count += 1
+            threads = [self._ending[session] for session in sessions]
+        for session, thread in zip(sessions, threads, strict=True):
+            while thread.is_alive() and not session.closed:
+                thread.join(_POLL_SECONDS)
+
+    def await_freed(self, sessions: Sequence[Session]) -> None:
+        """Wait a little for the memory of sessions that were ended."""
+        with self._lock:
+            threads = [self._ending[each] for each in sessions if each in self._ending]
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
@@ -59,9 +68,9 @@ class Evictor:
         self._host.roster.end(lambda each: each is session, reason)
 
     def watch_tokens(self) -> None:
-        """End any session whose token goes, until only the owner's sessions are left.
+        """Read the tokens again and again, until only the owner's sessions are left.
 
-        Another server or an editor may remove a token, and a session may open just as it goes.
+        Another server or an editor may change them.
         """
         self._has_guests.set()
 
@@ -70,19 +79,11 @@ class Evictor:
         while self._has_guests.wait():
             time.sleep(_WATCH_SECONDS)
             self._has_guests.clear()  # first, since a session may open at any moment
-            guests = [each for each in self._host.roster.sessions() if not each.token.is_owner]
-            if guests:
+            if any(not each.token.is_owner for each in self._host.roster.sessions()):
                 self._has_guests.set()
             try:
-                self._end_revoked(guests)
+                self._host.enforcer.catch_up()
                 reported = ""
             except FailedPrecondition as damage:  # no reason to destroy work that is under way
                 if reported != (reported := str(damage)):
                     _log.error("only the owner can connect: %s", damage)
-
-    def _end_revoked(self, sessions: list[Session]) -> None:
-        """The sessions are listed before the file is read, or a new token would seem gone."""
-        live = {(token.name, token.digest) for token, _ in self._host.tokens.entries()}
-        for token in {session.token for session in sessions}:
-            if (token.name, token.digest) not in live:
-                self.end([each for each in sessions if each.token == token], revoked(token))

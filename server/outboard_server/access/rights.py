@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
+import hashlib
+import shlex
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,6 +13,7 @@ from dataclasses import dataclass, field
 from outboard_proto.errors import InvalidArgument, PermissionDenied
 
 MAX_NAME_LENGTH = 64
+ID_LENGTH = 12
 MIN_WEIGHT, MAX_WEIGHT = 0.01, 1000
 MAX_MEMORY = (1 << 63) - 1
 
@@ -27,7 +31,7 @@ DEFAULT_PERMISSIONS = frozenset(Permission) - {Permission.KERNELS}
 
 @dataclass(frozen=True)
 class Token:
-    """It holds no secret. Its name is unique among the live ones, and owns its variables."""
+    """It holds no secret. Its name is unique among the live ones."""
 
     name: str
     memory: int | None = None
@@ -35,21 +39,30 @@ class Token:
     permissions: frozenset[Permission] = DEFAULT_PERMISSIONS
     is_owner: bool = False
     digest: bytes = field(default=b"", repr=False)
-    """Of its secret. It tells the token from a revoked one of the same name."""
+    """Of its secret."""
+    first_id: str = ""
+    """Set once the secret has been rotated."""
+    former_name: str = ""
+    """Set if Outboard 0.1.0 made the token: the name under which that persisted its variables."""
+
+    @functools.cached_property
+    def id(self) -> str:
+        """Owns its variables. It outlasts a rotation, and no later token has it."""
+        return self.first_id or hashlib.sha256(self.digest).hexdigest()[:ID_LENGTH]
 
     def require(self, permission: Permission, action: str) -> None:
         if permission not in self.permissions:
             raise PermissionDenied(
                 f"the token {self.name!r} may not {action}; the server's owner can grant that "
-                f"with `outboard token create --allow {permission}`"
+                f"with `outboard token edit {shlex.quote(self.name)} --allow {permission}`"
             )
 
-    def oversees(self, token_name: str) -> bool:
+    def oversees(self, other: Token) -> bool:
         """Whether its holder may see and end that token's sessions."""
-        return self.is_owner or self.name == token_name
+        return self.is_owner or self.id == other.id
 
 
-OWNER = Token("owner", permissions=frozenset(Permission), is_owner=True)
+OWNER = Token("owner", permissions=frozenset(Permission), is_owner=True, first_id="owner")
 
 
 def check(token: Token) -> None:
@@ -97,9 +110,11 @@ def permissions_named(names: Iterable[str]) -> frozenset[Permission]:
     return frozenset(map(Permission, named))
 
 
-def granted(allow: Iterable[str], deny: Iterable[str]) -> frozenset[Permission]:
-    """The default permissions, with these changes."""
+def granted(
+    allow: Iterable[str], deny: Iterable[str], present: frozenset[Permission] = DEFAULT_PERMISSIONS
+) -> frozenset[Permission]:
+    """The present permissions, with these changes."""
     allowed, denied = permissions_named(allow), permissions_named(deny)
     if both := allowed & denied:
         raise InvalidArgument(f"the permission '{min(both)}' is both allowed and denied")
-    return (DEFAULT_PERMISSIONS | allowed) - denied
+    return (present | allowed) - denied

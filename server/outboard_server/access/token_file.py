@@ -1,4 +1,7 @@
-"""The format of tokens.json: each token's rights, and the hash of its secret."""
+"""The format of tokens.json: each token's rights, and the hash of its secret.
+
+Version 2 added `origins`. A file of version 1 is read as it is, and the next change upgrades it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from outboard_proto.v1.admin_pb2 import TokenFile, TokenInfo
 from outboard_server.access import rights
 from outboard_server.access.rights import Permission, Token
 
-VERSION = 1
+VERSION = 2
 MAX_TOKENS = 1000
 MAX_BYTES = 4 << 20
 
@@ -35,10 +38,13 @@ class Entry(NamedTuple):
 
 
 def encode(entries: Iterable[Entry]) -> str:
-    stored = [
-        TokenFile.Entry(token=each.info(), sha256=each.token.digest.hex()) for each in entries
-    ]
-    file = TokenFile(version=VERSION, tokens=stored)
+    file = TokenFile(version=VERSION)
+    for entry in entries:
+        token, sha256 = entry.token, entry.token.digest.hex()
+        file.tokens.add(token=entry.info(), sha256=sha256)
+        if token.first_id or token.former_name:
+            origin = TokenFile.Origin(id=token.first_id, former_name=token.former_name)
+            file.origins[sha256].CopyFrom(origin)
     return json_format.MessageToJson(file, ensure_ascii=False) + "\n"
 
 
@@ -63,7 +69,7 @@ def _check_version(document: object, where: str) -> None:
         raise InvalidArgument('it lacks a "version" that is a whole number from 1 up')
     if version > VERSION:
         raise FailedPrecondition(
-            f"{where} has format {version}, but this Outboard reads only format {VERSION}; "
+            f"{where} has format {version}, but this Outboard reads only up to format {VERSION}; "
             "upgrade it, or give it another --state-dir"
         )
 
@@ -72,21 +78,26 @@ def _entries(file: TokenFile) -> list[Entry]:
     if len(file.tokens) > MAX_TOKENS:
         raise InvalidArgument(f"it has {len(file.tokens)} tokens, and the limit is {MAX_TOKENS}")
     entries = []
-    seen: dict[str | bytes, int] = {}
+    seen: dict[tuple[str, str | bytes], int] = {}
+    origins = {sha256.lower(): origin for sha256, origin in file.origins.items()}
     for number, stored in enumerate(file.tokens, 1):
+        default = TokenFile.Origin(former_name=stored.token.name if file.version == 1 else "")
         try:
-            entries.append(entry := _entry(stored))
+            entries.append(entry := _entry(stored, origins.get(stored.sha256.lower(), default)))
         except InvalidArgument as error:
             raise InvalidArgument(f"entry {number}: {error}") from None
-        for what, key in (("name", rights.folded(entry.token.name)), ("hash", entry.token.digest)):
+        token = entry.token
+        for key in (("name", rights.folded(token.name)), ("hash", token.digest), ("id", token.id)):
             if (first := seen.setdefault(key, number)) != number:
-                raise InvalidArgument(f"entries {first} and {number} have the same {what}")
+                raise InvalidArgument(f"entries {first} and {number} have the same {key[0]}")
     return entries
 
 
-def _entry(stored: TokenFile.Entry) -> Entry:
+def _entry(stored: TokenFile.Entry, origin: TokenFile.Origin) -> Entry:
     if not re.fullmatch("[0-9a-fA-F]{64}", stored.sha256):
         raise InvalidArgument("its sha256 is not 64 hexadecimal digits")
+    if origin.id and not re.fullmatch(f"[0-9a-f]{{{rights.ID_LENGTH}}}", origin.id):
+        raise InvalidArgument(f"its id is not {rights.ID_LENGTH} lower-case hexadecimal digits")
     info = stored.token
     token = Token(
         info.name,
@@ -94,6 +105,8 @@ def _entry(stored: TokenFile.Entry) -> Entry:
         info.weight if info.HasField("weight") else 1,
         rights.permissions_named(info.permissions),
         digest=bytes.fromhex(stored.sha256),
+        first_id=origin.id,
+        former_name=origin.former_name,
     )
     rights.check(token)
     return Entry(token, info.created)

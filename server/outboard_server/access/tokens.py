@@ -9,9 +9,10 @@ import errno
 import hashlib
 import hmac
 import secrets
+import threading
 import time
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from outboard_proto import addresses
@@ -20,7 +21,6 @@ from outboard_proto.errors import (
     FailedPrecondition,
     InvalidArgument,
     NotFound,
-    PermissionDenied,
     ResourceExhausted,
 )
 from outboard_server.access import rights, token_file
@@ -40,12 +40,21 @@ class TokenBook:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.owner_secret = _owner_secret(folder / "owner-token")
+        self.on_read: Callable[[list[Token]], None] = lambda tokens: None
+        """Gets the live tokens before any caller does, and never an older list after a newer."""
+        self._lock = threading.Lock()
         self._path = folder / "tokens.json"
         self._decoded: tuple[bytes | None, list[Entry] | str] = (None, [])
         self.entries()
 
     def entries(self) -> list[Entry]:
         """Oldest first, without the owner's. Raises FailedPrecondition if the file is unusable."""
+        with self._lock:
+            entries = self._read()
+            self.on_read([entry.token for entry in entries])
+        return entries
+
+    def _read(self) -> list[Entry]:
         # The bytes are compared, since two quick changes can leave the same size, time and inode.
         try:
             with self._path.open("rb") as file:
@@ -69,6 +78,8 @@ class TokenBook:
         """The live token that has this secret. The time taken says nothing of a near miss."""
         digest = _digest(secret)
         if hmac.compare_digest(digest, _digest(self.owner_secret)):
+            with contextlib.suppress(FailedPrecondition):
+                self.entries()  # so that what the owner sees next is up to date
             return OWNER
         found = [token for token, _ in self.entries() if hmac.compare_digest(digest, token.digest)]
         return found[0] if found else None
@@ -83,8 +94,8 @@ class TokenBook:
             for other, _ in entries:
                 if rights.folded(other.name) == rights.folded(name):
                     raise AlreadyExists(
-                        f"there is already a token named {other.name!r}; to give it a new secret "
-                        "or new rights, revoke it and create it again"
+                        f"there is already a token named {other.name!r}; `outboard token edit` "
+                        "changes its rights, and `outboard token rotate` its secret"
                     )
             if len(entries) >= MAX_TOKENS:
                 raise ResourceExhausted(
@@ -95,20 +106,29 @@ class TokenBook:
             )
         return entry, secret
 
+    def edit(self, name: str, change: Callable[[Token], Token]) -> Entry:
+        """`change` runs under the file's lock, so it undoes no other server's edit."""
+        with self._changing("the token is as it was") as entries:
+            index = _index(entries, name)
+            entries[index] = entry = entries[index]._replace(token=change(entries[index].token))
+            rights.check(entry.token)
+        return entry
+
+    def rotate(self, name: str) -> tuple[Token, str]:
+        """Returns the new secret too."""
+        secret = _new_secret()
+        entry = self.edit(
+            name, lambda old: dataclasses.replace(old, digest=_digest(secret), first_id=old.id)
+        )
+        return entry.token, secret
+
     def revoke(self, name: str) -> Token:
-        if rights.folded(name) == OWNER.name:
-            raise InvalidArgument(
-                "the owner's token cannot be revoked; to replace it, delete owner-token in the "
-                "state or credentials folder and restart the server"
-            )
         with self._changing("the token still works") as entries:
-            names = [rights.folded(token.name) for token, _ in entries]
-            if rights.folded(name) not in names:
-                # What was typed is not repeated: it may be the token's secret.
-                close = difflib.get_close_matches(rights.folded(name), names, 1)
-                hint = close and f"did you mean {entries[names.index(close[0])].token.name!r}?"
-                raise NotFound(f"no token has that name; {hint or 'see `outboard token list`'}")
-            return entries.pop(names.index(rights.folded(name))).token
+            return entries.pop(_index(entries, name)).token
+
+    def named(self, name: str) -> Token:
+        entries = self.entries()
+        return OWNER if rights.folded(name) == OWNER.name else entries[_index(entries, name)].token
 
     @contextlib.contextmanager
     def _changing(self, if_full: str) -> Iterator[list[Entry]]:
@@ -125,8 +145,19 @@ class TokenBook:
             raise FailedPrecondition(cause) from None
 
 
-def revoked(token: Token) -> PermissionDenied:
-    return PermissionDenied(f"the server's owner revoked the token {token.name!r}")
+def _index(entries: list[Entry], name: str) -> int:
+    wanted, names = rights.folded(name), [rights.folded(token.name) for token, _ in entries]
+    if wanted == OWNER.name:
+        raise InvalidArgument(
+            "the owner's token cannot be changed or revoked; to replace it, delete owner-token in "
+            "the state or credentials folder and restart the server"
+        )
+    if wanted not in names:
+        # What was typed is not repeated: it may be the token's secret.
+        close = difflib.get_close_matches(wanted, names, 1)
+        hint = close and f"did you mean {entries[names.index(close[0])].token.name!r}?"
+        raise NotFound(f"no token has that name; {hint or 'see `outboard token list`'}")
+    return names.index(wanted)
 
 
 def _owner_secret(path: Path) -> str:

@@ -16,4 +16,5 @@ class SharedOps:
     def __init__(self, host: Host) -> None:
         self.plans = Plans(host.compiler, host.backend)
         self.variables = VariableStore(host.pools.hold, host.pools.drop)
-        self.shelf = Shelf(self.variables, host.backend, host.pools, host.settings)
+        tokens = [entry.token for entry in host.tokens.entries()]
+        self.shelf = Shelf(self.variables, host.backend, host.pools, host.settings, tokens)

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from outboard_proto.errors import (
+    Aborted,
+    AlreadyExists,
     FailedPrecondition,
     InvalidArgument,
     NotFound,
@@ -66,6 +68,10 @@ class Container:
     @property
     def storages(self) -> dict[str, Storage]:
         return {name: value.storage for name, value in self.values.items()}
+
+    def held_by(self, holder: Account) -> Container:
+        values = {name: replace(value, holder=holder) for name, value in self.values.items()}
+        return replace(self, values=values)
 
 
 @dataclass(eq=False, slots=True)
@@ -136,6 +142,8 @@ class VariableStore:
                 if not handle.ended
             }
             new = [key for key in values if not key.private and self._stored(key) is None]
+            if any(key.place.owner != writer.tenant.name for key in values if not key.private):
+                raise Aborted("the token was revoked, and another now has its name")
             if new:
                 places = {key.place for key in new}.difference(self._containers)
                 self._check_count(new[0].place.owner, len(new) + len(places))
@@ -161,16 +169,33 @@ class VariableStore:
         with self._lock:
             if container is not None and not is_checked:
                 self._check_replace(place, container)
-            old = self._containers.pop(place, None)
-            for each, sign, count in ((container, 1, self._hold), (old, -1, self._drop)):
-                if each is not None:
-                    self._counts[place.owner] += sign * (len(each.values) + 1)
-                    self._structure_bytes[place.owner] += sign * len(each.structure)
-                    for value in each.values.values():
-                        count(value.holder, value.storage)
-            if container is not None:
-                self._containers[place] = container
-            return old is not None
+            return self._replace(place, container)
+
+    def check_move(self, place: Place, to: Place) -> None:
+        with self._lock:
+            self._joined(place, to)
+
+    def move(self, place: Place, to: Place, holder: Account) -> int:
+        """Give a container to another token. Returns the number of its variables."""
+        with self._lock:
+            self._replace(to, self._joined(place, to).held_by(holder))
+            count = len(self._containers[place].values)
+            self._replace(place, None)
+            return count
+
+    def rename_owner(self, old: str, new: str) -> None:
+        """To a name that owns nothing."""
+        with self._lock:
+            for place in [each for each in self._containers if each.owner == old]:
+                self._containers[Place(new, place.container)] = self._containers.pop(place)
+            for totals in (self._counts, self._structure_bytes):
+                totals[new] = totals.pop(old, 0)
+
+    def is_persisted(self, place: Place) -> bool | None:
+        """None if there is no such container."""
+        with self._lock:
+            found = self._containers.get(place)
+            return None if found is None else found.is_persisted
 
     def container(self, place: Place, reader: str, only: str | None = None) -> Container:
         """A snapshot, of all its variables or `only` one. What is private seems not to exist."""
@@ -191,6 +216,35 @@ class VariableStore:
                 for place, container in self._containers.items()
                 if container.is_shared or reader in (None, place.owner)
             ]
+
+    def _replace(self, place: Place, container: Container | None) -> bool:
+        old = self._containers.pop(place, None)
+        for each, sign, count in ((container, 1, self._hold), (old, -1, self._drop)):
+            if each is not None:
+                self._counts[place.owner] += sign * (len(each.values) + 1)
+                self._structure_bytes[place.owner] += sign * len(each.structure)
+                for value in each.values.values():
+                    count(value.holder, value.storage)
+        if container is not None:
+            self._containers[place] = container
+        return old is not None
+
+    def _joined(self, place: Place, to: Place) -> Container:
+        """Two tokens may each have variables that are in no container."""
+        moved, present = self._containers[place], self._containers.get(to)
+        if present is None:
+            return moved
+        both = min(moved.values.keys() & present.values.keys(), default="")
+        if (
+            to.container
+            or both
+            or any(each.is_persisted or each.is_shared for each in (moved, present))
+        ):
+            raise AlreadyExists(
+                f"the token {to.owner!r} already has {reprlib.repr(to.container or both)}; "
+                "delete one of the two first"
+            )
+        return Container(present.values | moved.values)
 
     def _check_replace(self, place: Place, container: Container) -> None:
         old = self._containers.get(place)

@@ -20,7 +20,7 @@ from outboard_proto.v1.publications_pb2 import (
     ReadPublished,
     Unpublish,
 )
-from outboard_server.access.rights import Permission
+from outboard_server.access.rights import Permission, Token
 from outboard_server.checkpoints import Checkpoint
 from outboard_server.eager.execution import as_error
 from outboard_server.eager.objects import Objects, check_name
@@ -53,7 +53,10 @@ class PublicationCommands:
         self._after_updates = runs.effects.after_earlier
         self._variables = runs.variables
         self._shelf = session.host.ops.shelf
-        self._token = session.token
+
+    @property
+    def _token(self) -> Token:
+        return self._session.token  # an edit replaces it
 
     def publish(self, id: int, request: Publish) -> None:
         session, token = self._session, self._token
@@ -62,7 +65,7 @@ class PublicationCommands:
             token.require(Permission.SHARE, "share what it publishes")
         if request.persist:
             token.require(Permission.PERSIST, "persist what it publishes")
-        place = Place(token.name, check_name("a published name", request.container))
+        published_as = check_name("a published name", request.container)
         names = [check_name("the name of a variable", name) for name in request.names]
         if not len(names) == len(set(filter(None, names))) == len(request.tensors):
             raise InvalidArgument("each published tensor needs a name of its own")
@@ -72,7 +75,7 @@ class PublicationCommands:
             try:
                 for value in container.values.values():  # a failed step must not replace a model
                     session.backend.wait(value.storage.contents)
-                self._shelf.put(place, container)
+                self._shelf.put(token, published_as, container)
             finally:
                 with session.lock:
                     session.store.finish(job)
@@ -116,13 +119,14 @@ class PublicationCommands:
         me = self._token.name
         if is_checkpoint:
             return self._checkpoints.load(name)
+        self._shelf.refresh(name)
         places = self._variables.places(me)
         if owner is not None or Place(me, name) in places:
             place = Place(me if owner is None else owner, name)
             if place.owner == me:
-                self._shelf.archive.check_readable(place)
+                self._shelf.check_readable(self._token, name)
             return place, self._variables.container(place, me)
-        self._shelf.archive.check_readable(Place(me, name))
+        self._shelf.check_readable(self._token, name)
         shared = [place for place in places if place.container == name]
         choices = [f"owner={place.owner!r}" for place in shared]
         checkpoint = None
@@ -185,11 +189,13 @@ class PublicationCommands:
     def list_all(self, id: int, request: ListPublications) -> None:
         def describe() -> OpReply:
             reply = OpReply()
+            self._shelf.refresh()
             for place in self._variables.places(None if self._token.is_owner else self._token.name):
                 reader = place.owner if self._token.is_owner else self._token.name
                 with contextlib.suppress(NotFound):
                     container = self._variables.container(place, reader)
                     description = _describe(place, container)
+                    description.owner_is_revoked = self._shelf.owners.is_revoked(place.owner)
                     if not place.container:
                         _add_arrays(description, container.storages)
                     reply.publications.append(description)
@@ -203,8 +209,12 @@ class PublicationCommands:
         if place.owner != self._token.name and not self._token.is_owner:
             raise PermissionDenied("only the server's owner may delete another token's variables")
 
+        owner_id = self._shelf.owners.ids.get(place.owner)  # the name may pass to another token
+
         def remove() -> OpReply:
-            if variable is None and not self._shelf.remove(place):
+            if variable is None and not (
+                owner_id and self._shelf.remove(owner_id, place.container)
+            ):
                 raise NotFound(f"the token {place.owner!r} has published nothing as {place}")
             if variable is not None and not self._variables.delete(Key(place, variable)):
                 raise NotFound(f"the token {place.owner!r} has no {Key(place, variable)}")
