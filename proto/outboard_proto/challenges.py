@@ -27,7 +27,7 @@ def key_of(token: str) -> bytes:
 
 def key_id(key: bytes) -> str:
     """Tells the server which key to use, and nobody else anything."""
-    return hashlib.sha256(b"outboard key id " + key).hexdigest()
+    return hashlib.sha256(b"key id " + key).hexdigest()
 
 
 def proof(key: bytes, nonces: str) -> str:
