@@ -74,13 +74,17 @@ class Lane:
     """A larger one is better sent over gRPC."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)
         self.socket = connection
+        connection.settimeout(None)
         self._unread = b""
         readable = select.poll()
         readable.register(connection, select.POLLIN)
         self._spinner = Spinner(functools.partial(readable.poll, 0))
+        # This keeps the collector from reaching the socket first, which would warn of it.
         weakref.finalize(self, connection.close).atexit = False
+
+    def __del__(self) -> None:
+        self.socket.close()  # sessions end after the exit handlers, when `finalize` does nothing
 
     def send(self, frame: RawFrame) -> None:
         if isinstance(frame, bytes) and len(frame) <= _SMALL_BYTES:
@@ -210,8 +214,8 @@ class SharedLane(Lane):
     name = "local"
 
     def __init__(self, connection: socket.socket, segment: int, is_server: bool) -> None:
-        self._memory = mmap.mmap(segment, SEGMENT_BYTES)
         super().__init__(connection)
+        self._memory = mmap.mmap(segment, SEGMENT_BYTES)
         up, down = range(1, SLOTS + 1), range(SLOTS + 1, 2 * SLOTS + 1)
         self._own, self._theirs = (down, up) if is_server else (up, down)
 

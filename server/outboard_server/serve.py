@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from outboard_proto import rpc
 from outboard_proto.addresses import Address
 from outboard_proto.errors import FailedPrecondition
+from outboard_server.access.address_file import AddressFile
 from outboard_server.access.advertising import Advertisement
 from outboard_server.access.authentication import TokenCheck
 from outboard_server.access.tokens import TokenBook
@@ -38,7 +39,9 @@ _FLUSH_SECONDS = 0.5  # for the sessions' last words to leave
 
 
 @contextlib.contextmanager
-def running(settings: Settings, monitor: Monitor) -> Iterator[tuple[Host, Address]]:
+def running(
+    settings: Settings, monitor: Monitor, address_file: AddressFile
+) -> Iterator[tuple[Host, Address]]:
     """Serve for the length of the block. Yields where it listens too, with the owner's token."""
     certificates = None
     with _explaining(f"use the state folder {settings.state_dir}"):
@@ -62,7 +65,7 @@ def running(settings: Settings, monitor: Monitor) -> Iterator[tuple[Host, Addres
         bound = listening.bind(server, settings.listen, certificates)
     with _explaining(f"listen on port {settings.tcp_port}, the --tcp-port"):
         doors = LaneDoors(bound, settings.tcp_port, certificates) if settings.lanes else None
-    advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates)
+    advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates, address_file)
     backend = open_backend(settings.platform, settings.cpu_devices)
     host = Host(backend, settings, tokens, check.refusals)
     for source in settings.ffi:

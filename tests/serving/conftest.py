@@ -11,6 +11,7 @@ import pytest
 from outboard.wire.channel import Channel, grpc
 from outboard_proto import addresses, rpc
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
+from outboard_server.access.address_file import AddressFile
 from outboard_server.access.advertising import Advertisement
 from outboard_server.access.authentication import TokenCheck
 from outboard_server.access.certificates import Certificates
@@ -75,7 +76,7 @@ def door(tmp_path, monkeypatch):
         bound = listening.bind(server, settings.listen, certificates)
         server.start()
         stack.callback(lambda: server.stop(None).wait())
-        advertisement = Advertisement(settings, bound, "s3cret", certificates)
+        advertisement = Advertisement(settings, bound, "s3cret", certificates, AddressFile(file))
         stack.callback(advertisement.withdraw)
         advertisement.publish()
         if certificates:

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 from authorities import issue
 from outboard_proto import errors, pem, pins
 from outboard_proto.addresses import Address, parse_place
+from outboard_server.access.address_file import AddressFile
 from outboard_server.access.advertising import Advertisement
 from outboard_server.access.certificates import Certificates
 from outboard_server.settings import Settings
@@ -155,4 +156,7 @@ def test_damage_in_the_state_folder_never_changes_the_pin_in_silence(tmp_path):
 )
 def test_advertising_a_host_keeps_the_port_unless_it_has_one(tmp_path, text, expected):
     settings = Settings(ANYWHERE, tmp_path, advertise=parse_place(text, needs_port=False))
-    assert Advertisement(settings, ANYWHERE, "t0k", None).public == f"outboard://{expected}"
+    assert (
+        Advertisement(settings, ANYWHERE, "t0k", None, AddressFile(None)).public
+        == f"outboard://{expected}"
+    )

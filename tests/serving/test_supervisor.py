@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import outboard
+from outboard_server.access.address_file import AddressFile
 from outboard_server.process.supervisor import Backoff
 from processes import device_process, has_ended
 from servers import Server, environment, eventually, search_path
@@ -145,6 +146,30 @@ def test_a_killed_device_process_is_back_at_the_same_address(tmp_path):
         server.process.kill()
         eventually(lambda: has_ended(second))
     assert "died by signal 9 (Killed" in server.log.read_text()
+
+
+def test_the_address_file_outlasts_a_restart_and_goes_at_a_clean_stop(tmp_path):
+    variables = {"PYTHONWARNINGS": "error::ResourceWarning"}
+    with Server(tmp_path, "--http", "127.0.0.1:0", env=variables) as server:
+        first = device_process(server)
+        first.terminate()  # which ends it cleanly, and is no stop of the server's
+        eventually(lambda: has_ended(first))
+        assert server.address_file.exists()
+        eventually(lambda: server.log.read_text().count("serving 1 x") == 2)
+    assert not server.address_file.exists()
+    assert "ResourceWarning" not in server.log.read_text()
+
+
+def test_an_address_file_that_another_server_has_written_stays(tmp_path):
+    path = tmp_path / "address"
+    never_started, old, new = (AddressFile(path) for _ in range(3))
+    for file in (old, new):
+        file.write("the same address")
+    for file in (never_started, old):
+        file.remove()
+        assert path.exists()
+    new.remove()
+    assert not path.exists()
 
 
 # Loaded into the server. Once the marker exists, its device fails as a GPU does after a bad kernel.

@@ -14,7 +14,7 @@ import psutil
 
 from outboard_proto import discovery
 from outboard_proto.addresses import Address
-from outboard_server.files import write_private
+from outboard_server.access.address_file import AddressFile
 from outboard_server.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,9 +27,14 @@ class Advertisement:
     """The owner's address, which a new certificate can change."""
 
     def __init__(
-        self, settings: Settings, bound: Address, token: str, certificates: Certificates | None
+        self,
+        settings: Settings,
+        bound: Address,
+        token: str,
+        certificates: Certificates | None,
+        file: AddressFile,
     ) -> None:
-        self._file = settings.address_file
+        self._file = file
         self._certificates = certificates
         self._announcement = contextlib.ExitStack()
         place = _public_place(bound, settings.advertise)
@@ -45,15 +50,14 @@ class Advertisement:
                 self._announcement.enter_context(discovery.announce(self.address))
             except OSError as error:
                 _log.warning("local clients will need the address file: %s", error)
-        if self._file is not None:
-            write_private(self._file, self.address.with_secret() + "\n")
+        self._file.write(self.address.with_secret())
 
     def renew(self) -> None:
         before = self.address
         try:
             self.publish()
         except OSError as error:
-            _log.warning("cannot write the address file %s: %s", self._file, error.strerror)
+            _log.warning("cannot write the address file %s: %s", self._file.path, error.strerror)
         if before.pin and before.pin != self.address.pin:
             _log.warning("addresses with the old pin no longer work; it is now %s", self.public)
 

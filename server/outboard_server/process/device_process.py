@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from outboard_server.access.address_file import AddressFile
 from outboard_server.process.signals import STOP, Signals
 from outboard_server.process.supervisor import Handover
 from outboard_server.settings import Settings
@@ -27,11 +28,13 @@ def supervised(settings: Settings, lifeline: socket.socket, handover: Handover) 
 
 def embedded(settings: Settings, lifeline: socket.socket) -> NoReturn:
     """Serve the one program that holds the lifeline. Nothing restarts this, or waits for work."""
-    with contextlib.ExitStack() as stack:
+    with lifeline, contextlib.ExitStack() as stack:
         if settings.state_is_temporary:
             folder = tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True)
             settings = dataclasses.replace(settings, state_dir=Path(stack.enter_context(folder)))
-        _serve(dataclasses.replace(settings, drain=0), lifeline, Handover(), STOP)
+        handover = Handover(AddressFile(settings.address_file))
+        _serve(dataclasses.replace(settings, drain=0), lifeline, handover, STOP)
+        handover.address_file.remove()
     _exit()
 
 
@@ -55,7 +58,7 @@ def _serve(
         monitor = Monitor(handover.http, handover.restarts)
         signals = Signals(stops)
         causes = [signals.fileno(), lifeline.fileno()]
-        with signals, running(settings, monitor) as (host, address):
+        with signals, running(settings, monitor, handover.address_file) as (host, address):
             with contextlib.suppress(BrokenPipeError):
                 lifeline.sendall(f"{address.with_secret()}\n".encode())
             while lifeline.fileno() not in select.select(causes, [], [])[0]:

@@ -26,6 +26,8 @@ class Signals:
     def __exit__(self, *_: object) -> None:
         """From now on the signals do nothing, so that the process can finish stopping."""
         signal.set_wakeup_fd(-1)
+        self._reader.close()
+        self._writer.close()
 
     def fileno(self) -> int:
         return self._reader.fileno()
@@ -38,6 +40,4 @@ class Signals:
         """Give the signals their default effects."""
         for number in self._numbers:
             signal.signal(number, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
-        self._reader.close()
-        self._writer.close()
+        self.__exit__()

@@ -26,6 +26,7 @@ from typing import NoReturn
 from outboard_proto import addresses
 from outboard_proto.addresses import Address
 from outboard_proto.errors import FailedPrecondition, Internal
+from outboard_server.access.address_file import AddressFile
 from outboard_server.monitoring.stray_output import StrayOutput
 from outboard_server.process.signals import STOP, Signals
 from outboard_server.settings import Settings
@@ -38,6 +39,7 @@ _log = logging.getLogger(__name__)
 class Handover:
     """What outlives a device process, and is passed to the next."""
 
+    address_file: AddressFile
     http: socket.socket | None = None
     """It stays open, so that a probe during a restart waits for its answer."""
     restarts: int = 0
@@ -71,7 +73,14 @@ def supervise(settings: Settings, main: Main, backoff: Backoff) -> int:
     What `main` raises passes to the caller too, in the child.
     """
     signals = Signals(_WATCHED)
-    handover = Handover(_open_http(settings.http) if settings.http else None)
+    with signals, _open_http(settings.http) if settings.http else contextlib.nullcontext() as http:
+        handover = Handover(AddressFile(settings.address_file), http)
+        return _keep_running(settings, main, backoff, signals, handover)
+
+
+def _keep_running(
+    settings: Settings, main: Main, backoff: Backoff, signals: Signals, handover: Handover
+) -> int:
     has_served = False
     while True:
         child = _Child(settings, main, signals, handover)
@@ -79,8 +88,7 @@ def supervise(settings: Settings, main: Main, backoff: Backoff) -> int:
         if child.was_stopped:
             if code and child.listen is not None:
                 _log.warning("the device process %s while it was stopping", _fate(code))
-            _log.info("stopped", extra={"event": "stopped"})
-            return 0
+            break
         if child.listen is not None:
             has_served = True
             settings = dataclasses.replace(settings, listen=child.listen)
@@ -98,7 +106,10 @@ def supervise(settings: Settings, main: Main, backoff: Backoff) -> int:
         fields = {"event": "restart", "exit_code": code, "restarts": handover.restarts}
         _log.error("the device process %s; restarting it%s", _fate(code), when, extra=fields)
         if _is_stopped_within(signals, delay):
-            return 0
+            break
+    handover.address_file.remove()
+    _log.info("stopped", extra={"event": "stopped"})
+    return 0
 
 
 def _open_http(place: Address) -> socket.socket:
@@ -135,7 +146,8 @@ class _Child:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if self._pid == 0:
-            main(settings, theirs, handover)
+            with theirs:
+                main(settings, theirs, handover)
         theirs.close()
 
     def served_seconds(self) -> float:
