@@ -88,6 +88,16 @@ def both_views(status, width):
     return totals(SERVER, status, width), activity(SERVER, None, Sample(status, 0), width)
 
 
+@pytest.mark.parametrize("width", [60, 80, 120])
+@pytest.mark.parametrize(
+    "pattern", ["ann@a-long-host-name train.py --lr 0.01 #4100{}", "my-long-sweep-{}-" + "on-" * 30]
+)
+def test_shortened_names_still_tell_a_sweeps_runs_apart(pattern, width):
+    now = Sample(report(*(session("7", pattern.format(run), "ann") for run in range(4))), 0)
+    rows = lines(activity(SERVER, None, now, width), width)[-4:]
+    assert len(set(rows)) == 4
+
+
 def test_names_stay_text():
     status = report({"name": HOSTILE, "token": HOSTILE}, tokens=[{"name": HOSTILE}])
     for view in both_views(status, 200):

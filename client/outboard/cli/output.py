@@ -6,11 +6,12 @@ import io
 import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -59,6 +60,9 @@ def table(
     while name_width > 4 and needed(name_width) > width:
         name_width -= 1
 
+    for heading in widths.keys() & names:
+        columns[heading] = shortened(columns[heading], name_width)
+
     result = Table(box=None, pad_edge=False)
     for heading in widths:
         result.add_column(
@@ -70,6 +74,28 @@ def table(
     for cells in zip(*(columns[heading] for heading in widths), strict=True):
         result.add_row(*map(Text, cells))
     return result
+
+
+def shortened(names: Sequence[str], width: int) -> list[str]:
+    """Each loses its middle. Any that would then look alike lose the start that they share."""
+    alike = defaultdict(set)
+    for name in names:
+        alike[_without_middle(name, width)].add(name)
+    result = {}
+    for short, group in alike.items():
+        shared = len(os.path.commonprefix(list(group)))  # noqa: RUF071 (they are no paths)
+        for name in group:
+            start = max(min(shared - width // 3, len(name) - width + 1), 0)
+            result[name] = short if len(group) == 1 else "…" * (start > 0) + name[start:]
+    return [result[name] for name in names]
+
+
+def _without_middle(name: str, width: int) -> str:
+    """Most of the room goes to its end, where a sweep's runs differ."""
+    if cell_len(name) <= width:
+        return name
+    head = width // 4
+    return f"{set_cell_size(name, head)}…{set_cell_size(name[::-1], width - head - 1)[::-1]}"
 
 
 def print_json(value: object) -> None:
