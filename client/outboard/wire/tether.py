@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from outboard.wire import resets
 from outboard.wire.channel import CONNECT_SECONDS
 from outboard.wire.link import Link, LinkEnded
 from outboard.wire.patience import EXIT_SECONDS, Backoff
@@ -22,6 +23,7 @@ from outboard_proto import errors, framing, processes
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
 from outboard_proto.replay import Receipts, Replay
+from outboard_proto.sizes import format_size
 from outboard_proto.v1.outboard_pb2 import Batch, Hello, Process, Replies, Resume, Welcome
 
 _log = logging.getLogger("outboard")
@@ -53,6 +55,7 @@ class Tether:
         self._where = f"the Outboard server at {server}"
         self._dial, self._deliver, self._place, self._ring = dial, deliver, place, ring
         self._replay: Replay[RawFrame] = Replay()
+        self._resets = resets.Resets()
         self._attempts = itertools.count(1)
         self._welcome = Welcome()
         self._server: Process | None = None
@@ -163,18 +166,25 @@ class Tether:
         if ending.code == errors.ResourceExhausted.code and not ending.is_verdict:
             raise self._lost(cause, errors.ResourceExhausted)
         self._check(ending)
+        is_reset = resets.is_reset(ending)
         if not self._welcome.secret:
-            raise self._lost(cause)
+            raise self._lost(f"{cause}. {resets.ADVICE}" if is_reset else cause)
         grace = self._welcome.grace_seconds
-        _log.warning(
-            "outboard: the connection to %s broke; reconnecting for up to %g seconds",
-            self._address,
-            grace,
-        )
+        if not is_reset or self._resets.is_news(time.monotonic()):
+            _log.warning(
+                "outboard: the connection to %s broke; reconnecting for up to %g seconds%s",
+                *(self._address, grace, f". {resets.ADVICE}" if is_reset else ""),
+            )
         welcome = self._reconnect(grace)
         assert self._link is not None
         self.is_settled.set()
-        for frame in self._replay.after(welcome.received):
+        frames = self._replay.after(welcome.received)
+        if is_reset and frames and self._resets.is_stuck(welcome.received, len(frames[0])):
+            cause = (
+                f"a message of {format_size(len(frames[0]))} never gets through. {resets.ADVICE}"
+            )
+            raise self._lost(cause, errors.ResourceExhausted)
+        for frame in frames:
             self._link.write(frame)
 
     def _reconnect(self, grace: float) -> Welcome:
