@@ -15,6 +15,9 @@ os.environ.pop("OUTBOARD_ADDRESS", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
+# This hides the developer's proxy from Outboard and gRPC, and leaves it for downloads.
+os.environ["grpc_proxy"] = ""  # noqa: SIM112
+
 os.environ["OUTBOARD_TRANSPORT"] = TRANSPORT
 if TRANSPORT in lanes.NAMES:
     detours.install()

@@ -91,9 +91,10 @@ class Address:
 
     def _ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         try:
-            return ipaddress.ip_address(self.host)
+            ip = ipaddress.ip_address(self.host)
         except ValueError:
             return None
+        return getattr(ip, "ipv4_mapped", None) or ip
 
 
 def parse_list(text: str) -> list[Address]:

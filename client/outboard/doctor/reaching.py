@@ -59,9 +59,14 @@ class Approach:
             with route.connect(CONNECT_SECONDS) as connection:
                 peer = route.end if route.end.path else Address(*connection.getpeername()[:2])
         except OSError as error:
-            raise errors.Unavailable(
-                f"cannot connect to {route.end}: {error.strerror or error}"
-            ) from None
+            cause = error.strerror or error
+            if route.proxy is None:
+                raise errors.Unavailable(f"cannot connect to {route.end}: {cause}") from None
+            detail = f"cannot connect to {route.end} through {route.proxy}: {cause}"
+            return Finding(detail, Verdict.FAILED, route.bypass_advice())
+        if route.proxy is not None:
+            facts = {"peer": str(peer), "proxy": str(route.proxy.place)}
+            return Finding(f"connected to {route.end} through {route.proxy}", facts=facts)
         return Finding(f"connected to {peer}", facts={"peer": str(peer)})
 
     def _tls(self) -> Finding:

@@ -19,6 +19,7 @@ from outboard.doctor.reaching import Approach
 from outboard.eager.session import Session
 from outboard.wire import endpoint, lane_dialing
 from outboard.wire.link import LinkEnded
+from outboard.wire.naming import session_name
 from outboard_proto import errors, framing, lanes, versions
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.outboard_pb2 import Batch, Hello, Replies
@@ -72,7 +73,7 @@ class Workout:
     def _best_lane(self) -> tuple[str, dict[str, str]]:
         """And what stands in the way of each better one. It takes a session of its own."""
         channel, obstacles = self._approach.channel, {}
-        hello = Hello(protocol_version=versions.PROTOCOL, name=endpoint.session_name())
+        hello = Hello(protocol_version=versions.PROTOCOL, name=session_name())
         with (
             contextlib.closing(channel.open_session(lanes.NAMES)) as call,
             contextlib.closing(call.read()) as frames,

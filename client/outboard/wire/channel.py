@@ -32,7 +32,7 @@ Response = TypeVar("Response", bound=Message)
 _CONNECT_PREAMBLE = re.compile(r"^[A-Z_]+: \S+: Failed to connect to remote host: (connect: )?")
 _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or sessions would share one connection's fate
-    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_http_proxy", 0),  # the route decides, for the probes too
     ("grpc.enable_retries", 0),
     ("grpc.keepalive_time_ms", rpc.CLIENT_PING_MS),
     ("grpc.keepalive_timeout_ms", 8000),
@@ -123,7 +123,10 @@ class Channel:
         self.route.let_go_of_sockets()
 
     def silence(self) -> errors.Error:
-        return errors.Unavailable(f"{self.route} did not answer within {CONNECT_SECONDS} seconds")
+        cause = f"did not answer within {CONNECT_SECONDS} seconds"
+        if self.route.proxy is not None:
+            return self.route.unreachable(f"it {cause}")
+        return errors.Unavailable(f"{self.route} {cause}")
 
     def explain(self, ending: LinkEnded, is_session: bool = False) -> errors.Error:
         """Why a call failed, or why no session could be opened."""
@@ -164,6 +167,11 @@ def _metadata(credential: str, lanes: Sequence[str] = ()) -> tuple[tuple[str, st
 
 def _open(route: Route, trust: Trust | None) -> grpc.Channel:
     options: list[tuple[str, int | str]] = [*rpc.options(route.end), *_OPTIONS]
+    if route.proxy is not None:
+        # What gRPC sets for a proxy of its own finding, whose rules for no_proxy are not ours.
+        options.append(("grpc.http_connect_server", str(route.end)))
+        if route.proxy.header:
+            options.append(("grpc.http_connect_headers", route.proxy.header.replace(": ", ":")))
     if trust is None:
         authority = "localhost" if route.end.path else str(route.end)
         return grpc.insecure_channel(
@@ -178,7 +186,7 @@ def _open(route: Route, trust: Trust | None) -> grpc.Channel:
 
 
 def _target(route: Route) -> str:
-    port = route.end.port
+    port = route.port
     if route.end.path:
         return rpc.target(route.end)
     if not any(":" in host for host in route.hosts):

@@ -1,10 +1,11 @@
-"""Finding out whether TLS is why a connection failed, which gRPC does not tell."""
+"""Finding out whether TLS or a proxy is why a connection failed, which gRPC does not tell."""
 
 from __future__ import annotations
 
 import ssl
 
 from outboard.wire import probes, trust
+from outboard.wire.proxies import TunnelRefused
 from outboard.wire.routes import WHOLE_ADDRESS, Route
 from outboard_proto import errors
 from outboard_proto.addresses import HASH_PIN_PREFIX
@@ -28,6 +29,8 @@ def diagnose(route: Route, rules: trust.Trust | None) -> errors.Error | None:
             return _unwelcome(route, rules)
     except ssl.SSLCertVerificationError as error:
         return _distrust(route, rules, error)
+    except TunnelRefused as error:
+        return route.unreachable(str(error))
     except OSError as error:
         return probes.lack_of_tls(route, error) if rules else None
     return None

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import getpass
 import os
 import re
-import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from outboard import settings
+from outboard.wire.proxies import proxy_for
 from outboard.wire.routes import look_up
 from outboard_proto import addresses, discovery
 from outboard_proto.addresses import Address
@@ -107,7 +104,7 @@ def _parse(text: str) -> list[Address]:
 
 def _behind(address: Address) -> list[Address]:
     """A name's servers, each tied to its IP address so that a session comes back to the same."""
-    if not address.needs_look_up:
+    if not address.needs_look_up or proxy_for(address):  # which looks the name up itself
         return [address]
     try:
         ips = look_up(address.place)
@@ -152,12 +149,3 @@ def _with_token(address: Address) -> Address:
     if token := settings.read("OUTBOARD_TOKEN"):
         return dataclasses.replace(address, token=addresses.parse_token(token))
     return discovery.find(address) or address
-
-
-def session_name() -> str:
-    user = str(os.getuid())
-    with contextlib.suppress(KeyError, OSError):  # containers often run as a user with no name
-        user = getpass.getuser()
-    script = Path(sys.argv[0]).name if sys.argv and sys.argv[0] else "python"
-    name = settings.read("OUTBOARD_NAME") or f"{user}@{socket.gethostname()} {script}"
-    return name.encode(errors="replace").decode()

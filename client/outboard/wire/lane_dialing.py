@@ -38,6 +38,8 @@ def direct_ends(route: Route, offer: LaneOffer) -> tuple[str, str]:
 
     That is so if this process has a socket whose two ends are the ones that the server sees.
     """
+    if route.proxy is not None:
+        raise Unavailable(f"{route.proxy} lies on the way to the server")
     if offer.client:
         seen, hosts = addresses.parse(offer.client), set(map(plain_ip, offer.hosts))
         for _, own, peer in open_sockets():

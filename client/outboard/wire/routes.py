@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from outboard import settings
+from outboard.wire.proxies import proxy_for
 from outboard_proto import errors
 from outboard_proto.addresses import Address
 
@@ -31,8 +32,14 @@ class Route:
         self.is_encrypted = address.asks_for_tls or not (
             address.shortcut or address.is_local or _allows_plaintext()
         )
-        self.hosts = [] if self.end.path else list(address.ips) or look_up(self.end)
-        """As IP addresses."""
+        self.proxy = proxy = proxy_for(address)
+        self.port = (proxy.place if proxy else self.end).port
+        self.hosts: list[str] = []
+        """With `port`, where sockets connect: the IP addresses of the proxy, or else the server."""
+        if proxy is not None:
+            self.hosts = look_up(proxy.place, str(proxy))
+        elif not self.end.path:
+            self.hosts = list(address.ips) or look_up(self.end)
         self.name = address.tls_name or address.host.partition("%")[0] or "localhost"
         """What an authority would know the server as."""
 
@@ -50,17 +57,35 @@ class Route:
                 connection.close()
                 raise
             return connection
-        *others, last = [(host, self.end.port) for host in self.hosts]
+        connection = self._connect_by_tcp(seconds)
+        if self.proxy is not None:
+            try:
+                connection.settimeout(seconds)
+                self.proxy.open_tunnel(connection, self.end)
+            except BaseException:
+                connection.close()
+                raise
+        return connection
+
+    def _connect_by_tcp(self, seconds: float) -> socket.socket:
+        *others, last = [(host, self.port) for host in self.hosts]
         for place in others:
             with contextlib.suppress(OSError):
                 return socket.create_connection(place, seconds / len(self.hosts))
         return socket.create_connection(last, seconds / len(self.hosts))
 
     def unreachable(self, cause: str) -> errors.Error:
+        if self.proxy is not None:
+            return errors.Unavailable(
+                f"cannot reach {self} through {self.proxy}: {cause}. {self.bypass_advice()}"
+            )
         return errors.Unavailable(
             f"cannot reach {self}: {cause}. Is `outboard serve` running? `outboard doctor` checks "
             "the way to it"
         )
+
+    def bypass_advice(self) -> str:
+        return f"If the server needs no proxy, add {self.end.host} to no_proxy"
 
     def let_go_of_sockets(self) -> None:
         """Close this process's connections along the route, without telling their other ends."""
@@ -72,10 +97,10 @@ class Route:
     def _leads_to(self, peer: Any) -> bool:
         if not isinstance(peer, tuple):
             return bool(self.end.path) and peer == self.end.path
-        return peer[1] == self.end.port and plain_ip(peer[0]) in map(plain_ip, self.hosts)
+        return peer[1] == self.port and plain_ip(peer[0]) in map(plain_ip, self.hosts)
 
 
-def look_up(place: Address) -> list[str]:
+def look_up(place: Address, whose: str = "") -> list[str]:
     """The host's IP addresses."""
     # Whatever DNS says of localhost, since no TLS protects it.
     if place.host == "localhost" or place.is_wildcard:
@@ -85,9 +110,8 @@ def look_up(place: Address) -> list[str]:
     try:
         found = socket.getaddrinfo(place.host, place.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
-        raise errors.Unavailable(
-            f"cannot find the host of the Outboard server at {place}: {error}"
-        ) from None
+        whose = whose or f"the Outboard server at {place}"
+        raise errors.Unavailable(f"cannot find the host of {whose}: {error}") from None
     return list(dict.fromkeys(str(end[0]) for *_, end in found))
 
 

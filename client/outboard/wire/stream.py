@@ -19,6 +19,7 @@ from outboard.wire.grpc_link import GrpcLink
 from outboard.wire.lane_link import LaneLink
 from outboard.wire.link import Link
 from outboard.wire.loans import LentChunk, Loan
+from outboard.wire.naming import session_name
 from outboard.wire.outbox import Item, Outbox, PythonOutbox
 from outboard.wire.receivers import Answer, Receiver
 from outboard.wire.tether import GOODBYE_SECONDS, Tether
@@ -62,7 +63,7 @@ class CommandStream:
         self.address = endpoint.resolve(address)
         hello = Hello(
             protocol_version=versions.PROTOCOL,
-            name=endpoint.session_name(),
+            name=session_name(),
             outboard_version=versions.OUTBOARD,
             jaxlib_version=jaxlib_version,
             can_resume=True,
