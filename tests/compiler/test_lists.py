@@ -1,5 +1,9 @@
 """What JAX emits for each platform is allowed there."""
 
+import ast
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,8 +53,8 @@ def on_cpus(tall):
     ("platform", "functions"),
     [
         ("cpu", [everywhere, off_tpus, on_cpus]),
-        ("cuda", [everywhere]),
-        ("rocm", [everywhere]),
+        ("cuda", [everywhere, off_tpus]),
+        ("rocm", [everywhere, off_tpus]),
         ("tpu", [everywhere]),
     ],
 )
@@ -62,12 +66,56 @@ def test_jaxs_own_custom_calls_pass(platform, functions, dtype):
     )
     assert text.count("custom_call") > 5
     assert program.changed_targets == []
+    assert not program.kernels
+    assert program.module.operation.verify()
 
 
 def test_every_cpu_kernel_of_jaxlib_is_listed():
     jax.devices("cpu")
     unlisted = set(xla_client.custom_call_targets("cpu")) - allowed_targets.for_platform("cpu")
     assert {name for name in unlisted if name.startswith(("lapack", "cpu_"))} == set()
+
+
+CALLS = re.compile("custom_call|CustomCallOp|ffi_call|ffi_lowering")
+# They need TensorFlow, pointers into the server, or a platform that no server opens.
+REFUSED = re.compile(r"tf\.call_tf_function|xla_buffer_python_.*|oneapi.*")
+
+
+def patterns_of_targets(source):
+    """The text that a module passes as a custom call's target, or keeps under such a name."""
+    tree = ast.parse(source)
+    assignments = [node for node in ast.walk(tree) if isinstance(node, ast.Assign)]
+    names, values = {"target_name", "call_target_name", "_custom_name_maps"}, []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and CALLS.search(ast.unparse(node.func).split(".")[-1]):
+            named = [each.value for each in node.keywords if each.arg == "call_target_name"]
+            for value in named or node.args[:1]:
+                values.append(value.args[0] if ".StringAttr." in ast.unparse(value) else value)
+    names |= {value.id for value in values if isinstance(value, ast.Name)} - {"name"}
+    values += [node.value for node in assignments if ast.unparse(node.targets[0]) in names]
+    values += [each for value in values if isinstance(value, ast.Dict) for each in value.values]
+    for value in values:
+        if isinstance(value, ast.JoinedStr) or isinstance(getattr(value, "value", None), str):
+            parts = getattr(value, "values", [value])
+            texts = [re.escape(p.value) if isinstance(p, ast.Constant) else ".*" for p in parts]
+            yield "".join(texts)
+
+
+def test_every_target_in_jaxs_source_is_listed():
+    from jax._src.export import _export
+
+    patterns = set(map(re.escape, _export._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE))
+    for path in Path(jax.__file__).parent.rglob("*.py"):
+        if "test_util" not in str(path) and CALLS.search(source := path.read_text()):
+            patterns.update(patterns_of_targets(source))
+    assert {"AllocateBuffer", "InspectSharding", ".*solver_geev_ffi", "CreateBuffer"} <= patterns
+    listed = set().union(*map(allowed_targets.for_platform, ("cpu", "cuda", "rocm", "tpu")))
+    assert {
+        pattern
+        for pattern in patterns
+        if not REFUSED.fullmatch(pattern.replace("\\", ""))
+        and not any(re.fullmatch(pattern, target) for target in listed)
+    } == set()
 
 
 def test_a_tpus_options_pass_by_family_but_never_with_a_path():
@@ -77,6 +125,10 @@ def test_a_tpus_options_pass_by_family_but_never_with_a_path():
         options_for(0, limit, backend)
     backend.platform = "tpu"
     allowed = {"xla_sc_assert_level": "csrs", **limit}
+    allowed |= {  # as MaxText sets them
+        "xla_lhs_prioritize_async_depth_over_stall": "ENABLED",
+        "xla_always_enable_all_gather_2d_asymmetric": True,
+    }
     assert set(options_for(0, allowed, backend).message.env_option_overrides) == set(allowed)
     for overrides in ({"xla_jf_dump_to": "here"}, {"xla_tpu_profile": "/etc/passwd"}):
         with pytest.raises(errors.PermissionDenied, match="files on the server"):

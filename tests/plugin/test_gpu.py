@@ -2,6 +2,7 @@
 
 import textwrap
 
+import jax
 import pytest
 
 from servers import PLATFORM
@@ -31,6 +32,35 @@ PROGRAMS = {
             np.testing.assert_allclose(getattr(jnp.linalg, name)(argument), expected, atol=2e-3)
         np.testing.assert_allclose(jnp.matmul(*jnp.linalg.qr(a)), a, atol=1e-4)
         assert "cusolver" in jax.jit(jnp.linalg.qr).lower(a).as_text()
+    """,
+    "hybrid kernels": """
+        a = random.normal(size=(30, 30)).astype("f4")
+        q, r, order = map(np.asarray, jax.lax.linalg.qr(a, pivoting=True))
+        np.testing.assert_allclose(q @ r, a[:, order], atol=1e-4)
+        w, left, _ = map(np.asarray, jax.lax.linalg.eig(a))
+        np.testing.assert_allclose(left.conj().T @ a, w[:, None] * left.conj().T, atol=1e-3)
+    """,
+    "large arrays after small ones": """
+        limit = jax.devices()[0].memory_stats()["bytes_limit"]
+        small = [jnp.full(limit // 256, 1, "u1").block_until_ready() for _ in range(200)]
+        del small
+        assert jnp.full(limit * 3 // 4 // 4, 1, "f4")[-1] == 1
+    """,
+    "a compile beside a slow callback": """
+        import threading
+        from jax.experimental import io_callback
+        called, answered = threading.Event(), threading.Event()
+        def slow():
+            called.set()
+            assert answered.wait(100)
+        waiting = threading.Thread(target=jax.jit(lambda: io_callback(slow, None)))
+        waiting.start()
+        called.wait()
+        x = jax.ShapeDtypeStruct((1031, 1031), "bfloat16")
+        jax.jit(lambda x: x @ x).lower(x).compile()
+        answered.set()
+        waiting.join()
+        jax.effects_barrier()
     """,
     "cuDNN attention": """
         q, k, v = jnp.asarray(random.normal(size=(3, 2, 128, 4, 64)), jnp.bfloat16)
@@ -62,5 +92,25 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(server, name):
+    if "Triton" in name and jax.__version_info__ >= (0, 12):
+        pytest.skip("this JAX has no Pallas on Triton")
     code = WITHOUT_CUDA + textwrap.dedent(PROGRAMS[name]) + "print(jax.default_backend())"
     assert server.run(code, CUDA_VISIBLE_DEVICES="") == "gpu\n"
+
+
+UNWRITTEN = {
+    "empty": "jax.jit(lambda: jax.lax.empty((1 << 20,), 'f4'))()",
+    "ragged dot": """jax.lax.ragged_dot(
+        jnp.ones((512, 128), "bfloat16"), jnp.ones((2, 128, 128), "bfloat16"),
+        np.int32([8, 8]))[16:]""",
+    "padded attention": """jax.nn.dot_product_attention(
+        *jnp.ones((3, 1, 512, 4, 64), "bfloat16"), implementation="cudnn",
+        query_seq_lengths=np.int32([8]), key_value_seq_lengths=np.int32([8]))[:, 8:]""",
+}
+
+
+@pytest.mark.parametrize("name", UNWRITTEN)
+def test_a_guest_sees_nothing_that_the_owner_left(server, name):
+    server.run("import jax.numpy as jnp; jnp.full(1 << 26, 7.0).block_until_ready()")
+    code = f"{WITHOUT_CUDA}print(np.float32({UNWRITTEN[name]}).any())"
+    assert server.run(code, OUTBOARD_ADDRESS=server.token(name)) == "False\n"

@@ -21,6 +21,7 @@ from jax._src import compiler, dispatch, xla_bridge
 from jax.extend.backend import clear_backends
 from jaxlib import xla_client
 
+from outboard.plugin import libtpu
 from outboard_proto import errors
 
 if TYPE_CHECKING:
@@ -145,6 +146,7 @@ def _fill_table(address: str) -> None:
         )
     if library_versions := server.client.platform.library_versions:
         _lower_for(library_versions)
+    libtpu.lower_for(server.client.platform)
     xla_bridge._default_backend = server.backend
     xla_bridge._backends.update(backends | {_NAME: server.backend})
 

@@ -7,7 +7,7 @@ import zlib
 
 import numpy as np
 
-from outboard.plugin import _edge, abi
+from outboard.plugin import _edge, abi, xla_flags
 from outboard.plugin.answers import Answers
 from outboard.plugin.client import RemoteClient
 from outboard.wire.receivers import Answer
@@ -30,6 +30,7 @@ class RemoteExecutable:
         self.references = 1
         self.deleted = False
         self.id = client.stream.new_ids()
+        request.options = xla_flags.with_names(request.options)
         self._request, self._code = request, code
         reply, self.optimized_program = self._compile(just_lowered)
         self.handle = _edge.Handle(client.outbox, self.id)

@@ -76,7 +76,7 @@ class Report(_message.Message):
     def __init__(self, failure: _Optional[_Union[_tensor_pb2.Failure, _Mapping]] = ..., facts: _Optional[_Union[Facts, _Mapping]] = ..., question: _Optional[_Union[_programs_pb2.Partitioning, _Mapping]] = ..., built: _Optional[_Union[Built, _Mapping]] = ..., not_portable: _Optional[str] = ...) -> None: ...
 
 class Facts(_message.Message):
-    __slots__ = ("key", "has_control_flow", "has_partitioner_calls", "callbacks", "kernels", "modules")
+    __slots__ = ("key", "has_control_flow", "has_partitioner_calls", "callbacks", "kernels", "modules", "uses_host_memory")
     class Callback(_message.Message):
         __slots__ = ("is_called", "results", "sent", "send_channels", "recv_channels")
         IS_CALLED_FIELD_NUMBER: _ClassVar[int]
@@ -96,13 +96,15 @@ class Facts(_message.Message):
     CALLBACKS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     MODULES_FIELD_NUMBER: _ClassVar[int]
+    USES_HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     has_control_flow: bool
     has_partitioner_calls: bool
     callbacks: _containers.RepeatedCompositeFieldContainer[Facts.Callback]
     kernels: _containers.RepeatedScalarFieldContainer[str]
     modules: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, key: _Optional[bytes] = ..., has_control_flow: _Optional[bool] = ..., has_partitioner_calls: _Optional[bool] = ..., callbacks: _Optional[_Iterable[_Union[Facts.Callback, _Mapping]]] = ..., kernels: _Optional[_Iterable[str]] = ..., modules: _Optional[_Iterable[str]] = ...) -> None: ...
+    uses_host_memory: bool
+    def __init__(self, key: _Optional[bytes] = ..., has_control_flow: _Optional[bool] = ..., has_partitioner_calls: _Optional[bool] = ..., callbacks: _Optional[_Iterable[_Union[Facts.Callback, _Mapping]]] = ..., kernels: _Optional[_Iterable[str]] = ..., modules: _Optional[_Iterable[str]] = ..., uses_host_memory: _Optional[bool] = ...) -> None: ...
 
 class Built(_message.Message):
     __slots__ = ("description", "source")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n outboard_proto/formats/xla.proto\x12\x14outboard.formats.xla\"\xe6\x03\n\x0e\x43ompileOptions\x12\x18\n\x10\x61rgument_layouts\x18\x01 \x03(\x0c\x12%\n\x1dparameter_is_tupled_arguments\x18\x02 \x01(\x08\x12\x44\n\x18\x65xecutable_build_options\x18\x03 \x01(\x0b\x32\".outboard.formats.xla.BuildOptions\x12#\n\x1b\x63ompile_portable_executable\x18\x04 \x01(\x08\x12\x17\n\x0fprofile_version\x18\x05 \x01(\x03\x12Z\n\x14\x65nv_option_overrides\x18\x07 \x03(\x0b\x32<.outboard.formats.xla.CompileOptions.EnvOptionOverridesEntry\x12%\n\x1dmatrix_unit_operand_precision\x18\n \x01(\x05\x12+\n#individually_defined_output_indices\x18\x0c \x03(\x05\x1a_\n\x17\x45nvOptionOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.outboard.formats.xla.OptionOverride:\x02\x38\x01\".\n\x0c\x44\x65\x62ugOptions\x12\x1e\n\x16xla_disable_hlo_passes\x18\x1e \x03(\t\"t\n\x0eOptionOverride\x12\x16\n\x0cstring_field\x18\x01 \x01(\tH\x00\x12\x14\n\nbool_field\x18\x02 \x01(\x08H\x00\x12\x13\n\tint_field\x18\x03 \x01(\x03H\x00\x12\x16\n\x0c\x64ouble_field\x18\x04 \x01(\x01H\x00\x42\x07\n\x05value\"\xe4\x05\n\x0c\x42uildOptions\x12\x16\n\x0e\x64\x65vice_ordinal\x18\x01 \x01(\x03\x12\x1a\n\rresult_layout\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rdebug_options\x18\x03 \x01(\x0c\x12\x14\n\x0cnum_replicas\x18\x04 \x01(\x03\x12\x16\n\x0enum_partitions\x18\x05 \x01(\x03\x12\x1d\n\x15use_spmd_partitioning\x18\x06 \x01(\x08\x12\"\n\x1ause_auto_spmd_partitioning\x18\x07 \x01(\x08\x12\x17\n\x0f\x64\x65\x64uplicate_hlo\x18\x08 \x01(\x08\x12\x41\n\x11\x64\x65vice_assignment\x18\t \x01(\x0b\x32&.outboard.formats.xla.DeviceAssignment\x12 \n\x18\x61lias_passthrough_params\x18\n \x01(\x08\x12\x31\n)allow_spmd_sharding_propagation_to_output\x18\x0c \x03(\x08\x12\x13\n\x0b\x66\x64o_profile\x18\x0e \x01(\x0c\x12)\n!auto_spmd_partitioning_mesh_shape\x18\x10 \x03(\x03\x12\'\n\x1f\x61uto_spmd_partitioning_mesh_ids\x18\x11 \x03(\x03\x12\x35\n-allow_spmd_sharding_propagation_to_parameters\x18\x12 \x03(\x08\x12\x1e\n\x16use_shardy_partitioner\x18\x13 \x01(\x08\x12%\n\x1d\x65xec_time_optimization_effort\x18\x14 \x01(\x02\x12\x1d\n\x15memory_fitting_effort\x18\x15 \x01(\x02\x12\x15\n\rprocess_count\x18\x17 \x01(\x03\x12\x1a\n\x12optimization_level\x18\x18 \x01(\x05\x12\x1c\n\x14memory_fitting_level\x18\x19 \x01(\x05\x42\x10\n\x0e_result_layout\"\xcc\x01\n\x10\x44\x65viceAssignment\x12\x15\n\rreplica_count\x18\x01 \x01(\x05\x12\x19\n\x11\x63omputation_count\x18\x02 \x01(\x05\x12U\n\x13\x63omputation_devices\x18\x03 \x03(\x0b\x32\x38.outboard.formats.xla.DeviceAssignment.ComputationDevice\x1a/\n\x11\x43omputationDevice\x12\x1a\n\x12replica_device_ids\x18\x01 \x03(\x03\"\x9b\x06\n\tHloModule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x41\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32+.outboard.formats.xla.HloModule.Computation\x12\x1a\n\x12host_program_shape\x18\x04 \x01(\x0c\x12\x43\n\x12input_output_alias\x18\x08 \x01(\x0b\x32\'.outboard.formats.xla.HloModule.Aliases\x12!\n\x14spmd_output_sharding\x18\x0c \x01(\x0cH\x00\x88\x01\x01\x12!\n\x19spmd_parameters_shardings\x18\x0e \x03(\x0c\x12J\n\x11stack_frame_index\x18\x11 \x01(\x0b\x32/.outboard.formats.xla.HloModule.StackFrameIndex\x1a\x8b\x01\n\x07\x41liases\x12>\n\x07\x65ntries\x18\x01 \x03(\x0b\x32-.outboard.formats.xla.HloModule.Aliases.Entry\x1a@\n\x05\x45ntry\x12\x18\n\x10parameter_number\x18\x02 \x01(\x03\x12\x1d\n\x15parameter_shape_index\x18\x03 \x03(\x03\x1a=\n\x0fStackFrameIndex\x12\x12\n\nfile_names\x18\x01 \x03(\t\x12\x16\n\x0e\x66unction_names\x18\x02 \x03(\t\x1aP\n\x0b\x43omputation\x12\x41\n\x0cinstructions\x18\x02 \x03(\x0b\x32+.outboard.formats.xla.HloModule.Instruction\x1aq\n\x0bInstruction\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12:\n\x08metadata\x18\x07 \x01(\x0b\x32(.outboard.formats.xla.HloModule.Metadata\x12\x16\n\x0e\x62\x61\x63kend_config\x18+ \x01(\x0c\x1a\x1f\n\x08Metadata\x12\x13\n\x0bsource_file\x18\x03 \x01(\tB\x17\n\x15_spmd_output_sharding\"\x8b\x02\n\x0fHloModuleConfig\x12 \n\x18\x65ntry_computation_layout\x18\x01 \x01(\x0c\x12\x15\n\rreplica_count\x18\x04 \x01(\x03\x12\x16\n\x0enum_partitions\x18\x05 \x01(\x03\x12\x1d\n\x15use_spmd_partitioning\x18\x07 \x01(\x08\x12\x31\n)allow_spmd_sharding_propagation_to_output\x18\x1b \x03(\x08\x12\x35\n-allow_spmd_sharding_propagation_to_parameters\x18! \x03(\x08\x12\x1e\n\x16use_shardy_partitioner\x18\" \x01(\x08\"\x81\x01\n\x13HloModuleWithConfig\x12\x33\n\nhlo_module\x18\x01 \x01(\x0b\x32\x1f.outboard.formats.xla.HloModule\x12\x35\n\x06\x63onfig\x18\x02 \x01(\x0b\x32%.outboard.formats.xla.HloModuleConfigb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n outboard_proto/formats/xla.proto\x12\x14outboard.formats.xla\"\xfc\x03\n\x0e\x43ompileOptions\x12\x18\n\x10\x61rgument_layouts\x18\x01 \x03(\x0c\x12%\n\x1dparameter_is_tupled_arguments\x18\x02 \x01(\x08\x12\x44\n\x18\x65xecutable_build_options\x18\x03 \x01(\x0b\x32\".outboard.formats.xla.BuildOptions\x12#\n\x1b\x63ompile_portable_executable\x18\x04 \x01(\x08\x12\x17\n\x0fprofile_version\x18\x05 \x01(\x03\x12Z\n\x14\x65nv_option_overrides\x18\x07 \x03(\x0b\x32<.outboard.formats.xla.CompileOptions.EnvOptionOverridesEntry\x12%\n\x1dmatrix_unit_operand_precision\x18\n \x01(\x05\x12+\n#individually_defined_output_indices\x18\x0c \x03(\x05\x12\x14\n\x0bnamed_flags\x18\xf2\x39 \x03(\t\x1a_\n\x17\x45nvOptionOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.outboard.formats.xla.OptionOverride:\x02\x38\x01\".\n\x0c\x44\x65\x62ugOptions\x12\x1e\n\x16xla_disable_hlo_passes\x18\x1e \x03(\t\"t\n\x0eOptionOverride\x12\x16\n\x0cstring_field\x18\x01 \x01(\tH\x00\x12\x14\n\nbool_field\x18\x02 \x01(\x08H\x00\x12\x13\n\tint_field\x18\x03 \x01(\x03H\x00\x12\x16\n\x0c\x64ouble_field\x18\x04 \x01(\x01H\x00\x42\x07\n\x05value\"\xe4\x05\n\x0c\x42uildOptions\x12\x16\n\x0e\x64\x65vice_ordinal\x18\x01 \x01(\x03\x12\x1a\n\rresult_layout\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rdebug_options\x18\x03 \x01(\x0c\x12\x14\n\x0cnum_replicas\x18\x04 \x01(\x03\x12\x16\n\x0enum_partitions\x18\x05 \x01(\x03\x12\x1d\n\x15use_spmd_partitioning\x18\x06 \x01(\x08\x12\"\n\x1ause_auto_spmd_partitioning\x18\x07 \x01(\x08\x12\x17\n\x0f\x64\x65\x64uplicate_hlo\x18\x08 \x01(\x08\x12\x41\n\x11\x64\x65vice_assignment\x18\t \x01(\x0b\x32&.outboard.formats.xla.DeviceAssignment\x12 \n\x18\x61lias_passthrough_params\x18\n \x01(\x08\x12\x31\n)allow_spmd_sharding_propagation_to_output\x18\x0c \x03(\x08\x12\x13\n\x0b\x66\x64o_profile\x18\x0e \x01(\x0c\x12)\n!auto_spmd_partitioning_mesh_shape\x18\x10 \x03(\x03\x12\'\n\x1f\x61uto_spmd_partitioning_mesh_ids\x18\x11 \x03(\x03\x12\x35\n-allow_spmd_sharding_propagation_to_parameters\x18\x12 \x03(\x08\x12\x1e\n\x16use_shardy_partitioner\x18\x13 \x01(\x08\x12%\n\x1d\x65xec_time_optimization_effort\x18\x14 \x01(\x02\x12\x1d\n\x15memory_fitting_effort\x18\x15 \x01(\x02\x12\x15\n\rprocess_count\x18\x17 \x01(\x03\x12\x1a\n\x12optimization_level\x18\x18 \x01(\x05\x12\x1c\n\x14memory_fitting_level\x18\x19 \x01(\x05\x42\x10\n\x0e_result_layout\"\xcc\x01\n\x10\x44\x65viceAssignment\x12\x15\n\rreplica_count\x18\x01 \x01(\x05\x12\x19\n\x11\x63omputation_count\x18\x02 \x01(\x05\x12U\n\x13\x63omputation_devices\x18\x03 \x03(\x0b\x32\x38.outboard.formats.xla.DeviceAssignment.ComputationDevice\x1a/\n\x11\x43omputationDevice\x12\x1a\n\x12replica_device_ids\x18\x01 \x03(\x03\"\xcf\x07\n\tHloModule\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x41\n\x0c\x63omputations\x18\x03 \x03(\x0b\x32+.outboard.formats.xla.HloModule.Computation\x12\x1a\n\x12host_program_shape\x18\x04 \x01(\x0c\x12\x43\n\x12input_output_alias\x18\x08 \x01(\x0b\x32\'.outboard.formats.xla.HloModule.Aliases\x12!\n\x14spmd_output_sharding\x18\x0c \x01(\x0cH\x00\x88\x01\x01\x12!\n\x19spmd_parameters_shardings\x18\x0e \x03(\x0c\x12J\n\x11stack_frame_index\x18\x11 \x01(\x0b\x32/.outboard.formats.xla.HloModule.StackFrameIndex\x1a\x8b\x01\n\x07\x41liases\x12>\n\x07\x65ntries\x18\x01 \x03(\x0b\x32-.outboard.formats.xla.HloModule.Aliases.Entry\x1a@\n\x05\x45ntry\x12\x18\n\x10parameter_number\x18\x02 \x01(\x03\x12\x1d\n\x15parameter_shape_index\x18\x03 \x03(\x03\x1a=\n\x0fStackFrameIndex\x12\x12\n\nfile_names\x18\x01 \x03(\t\x12\x16\n\x0e\x66unction_names\x18\x02 \x03(\t\x1aP\n\x0b\x43omputation\x12\x41\n\x0cinstructions\x18\x02 \x03(\x0b\x32+.outboard.formats.xla.HloModule.Instruction\x1a\xc3\x01\n\x0bInstruction\x12\x0e\n\x06opcode\x18\x02 \x01(\t\x12\x34\n\x05shape\x18\x03 \x01(\x0b\x32%.outboard.formats.xla.HloModule.Shape\x12:\n\x08metadata\x18\x07 \x01(\x0b\x32(.outboard.formats.xla.HloModule.Metadata\x12\x1a\n\x12\x63ustom_call_target\x18\x1c \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_config\x18+ \x01(\x0c\x1a?\n\x05Shape\x12\x36\n\x06layout\x18\x05 \x01(\x0b\x32&.outboard.formats.xla.HloModule.Layout\x1a\x1e\n\x06Layout\x12\x14\n\x0cmemory_space\x18\x08 \x01(\x03\x1a\x1f\n\x08Metadata\x12\x13\n\x0bsource_file\x18\x03 \x01(\tB\x17\n\x15_spmd_output_sharding\"\x8b\x02\n\x0fHloModuleConfig\x12 \n\x18\x65ntry_computation_layout\x18\x01 \x01(\x0c\x12\x15\n\rreplica_count\x18\x04 \x01(\x03\x12\x16\n\x0enum_partitions\x18\x05 \x01(\x03\x12\x1d\n\x15use_spmd_partitioning\x18\x07 \x01(\x08\x12\x31\n)allow_spmd_sharding_propagation_to_output\x18\x1b \x03(\x08\x12\x35\n-allow_spmd_sharding_propagation_to_parameters\x18! \x03(\x08\x12\x1e\n\x16use_shardy_partitioner\x18\" \x01(\x08\"\x81\x01\n\x13HloModuleWithConfig\x12\x33\n\nhlo_module\x18\x01 \x01(\x0b\x32\x1f.outboard.formats.xla.HloModule\x12\x35\n\x06\x63onfig\x18\x02 \x01(\x0b\x32%.outboard.formats.xla.HloModuleConfigb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,35 +34,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMPILEOPTIONS_ENVOPTIONOVERRIDESENTRY']._loaded_options = None
   _globals['_COMPILEOPTIONS_ENVOPTIONOVERRIDESENTRY']._serialized_options = b'8\001'
   _globals['_COMPILEOPTIONS']._serialized_start=59
-  _globals['_COMPILEOPTIONS']._serialized_end=545
-  _globals['_COMPILEOPTIONS_ENVOPTIONOVERRIDESENTRY']._serialized_start=450
-  _globals['_COMPILEOPTIONS_ENVOPTIONOVERRIDESENTRY']._serialized_end=545
-  _globals['_DEBUGOPTIONS']._serialized_start=547
-  _globals['_DEBUGOPTIONS']._serialized_end=593
-  _globals['_OPTIONOVERRIDE']._serialized_start=595
-  _globals['_OPTIONOVERRIDE']._serialized_end=711
-  _globals['_BUILDOPTIONS']._serialized_start=714
-  _globals['_BUILDOPTIONS']._serialized_end=1454
-  _globals['_DEVICEASSIGNMENT']._serialized_start=1457
-  _globals['_DEVICEASSIGNMENT']._serialized_end=1661
-  _globals['_DEVICEASSIGNMENT_COMPUTATIONDEVICE']._serialized_start=1614
-  _globals['_DEVICEASSIGNMENT_COMPUTATIONDEVICE']._serialized_end=1661
-  _globals['_HLOMODULE']._serialized_start=1664
-  _globals['_HLOMODULE']._serialized_end=2459
-  _globals['_HLOMODULE_ALIASES']._serialized_start=2002
-  _globals['_HLOMODULE_ALIASES']._serialized_end=2141
-  _globals['_HLOMODULE_ALIASES_ENTRY']._serialized_start=2077
-  _globals['_HLOMODULE_ALIASES_ENTRY']._serialized_end=2141
-  _globals['_HLOMODULE_STACKFRAMEINDEX']._serialized_start=2143
-  _globals['_HLOMODULE_STACKFRAMEINDEX']._serialized_end=2204
-  _globals['_HLOMODULE_COMPUTATION']._serialized_start=2206
-  _globals['_HLOMODULE_COMPUTATION']._serialized_end=2286
-  _globals['_HLOMODULE_INSTRUCTION']._serialized_start=2288
-  _globals['_HLOMODULE_INSTRUCTION']._serialized_end=2401
-  _globals['_HLOMODULE_METADATA']._serialized_start=2403
-  _globals['_HLOMODULE_METADATA']._serialized_end=2434
-  _globals['_HLOMODULECONFIG']._serialized_start=2462
-  _globals['_HLOMODULECONFIG']._serialized_end=2729
-  _globals['_HLOMODULEWITHCONFIG']._serialized_start=2732
-  _globals['_HLOMODULEWITHCONFIG']._serialized_end=2861
+  _globals['_COMPILEOPTIONS']._serialized_end=567
+  _globals['_COMPILEOPTIONS_ENVOPTIONOVERRIDESENTRY']._serialized_start=472
+  _globals['_COMPILEOPTIONS_ENVOPTIONOVERRIDESENTRY']._serialized_end=567
+  _globals['_DEBUGOPTIONS']._serialized_start=569
+  _globals['_DEBUGOPTIONS']._serialized_end=615
+  _globals['_OPTIONOVERRIDE']._serialized_start=617
+  _globals['_OPTIONOVERRIDE']._serialized_end=733
+  _globals['_BUILDOPTIONS']._serialized_start=736
+  _globals['_BUILDOPTIONS']._serialized_end=1476
+  _globals['_DEVICEASSIGNMENT']._serialized_start=1479
+  _globals['_DEVICEASSIGNMENT']._serialized_end=1683
+  _globals['_DEVICEASSIGNMENT_COMPUTATIONDEVICE']._serialized_start=1636
+  _globals['_DEVICEASSIGNMENT_COMPUTATIONDEVICE']._serialized_end=1683
+  _globals['_HLOMODULE']._serialized_start=1686
+  _globals['_HLOMODULE']._serialized_end=2661
+  _globals['_HLOMODULE_ALIASES']._serialized_start=2024
+  _globals['_HLOMODULE_ALIASES']._serialized_end=2163
+  _globals['_HLOMODULE_ALIASES_ENTRY']._serialized_start=2099
+  _globals['_HLOMODULE_ALIASES_ENTRY']._serialized_end=2163
+  _globals['_HLOMODULE_STACKFRAMEINDEX']._serialized_start=2165
+  _globals['_HLOMODULE_STACKFRAMEINDEX']._serialized_end=2226
+  _globals['_HLOMODULE_COMPUTATION']._serialized_start=2228
+  _globals['_HLOMODULE_COMPUTATION']._serialized_end=2308
+  _globals['_HLOMODULE_INSTRUCTION']._serialized_start=2311
+  _globals['_HLOMODULE_INSTRUCTION']._serialized_end=2506
+  _globals['_HLOMODULE_SHAPE']._serialized_start=2508
+  _globals['_HLOMODULE_SHAPE']._serialized_end=2571
+  _globals['_HLOMODULE_LAYOUT']._serialized_start=2573
+  _globals['_HLOMODULE_LAYOUT']._serialized_end=2603
+  _globals['_HLOMODULE_METADATA']._serialized_start=2605
+  _globals['_HLOMODULE_METADATA']._serialized_end=2636
+  _globals['_HLOMODULECONFIG']._serialized_start=2664
+  _globals['_HLOMODULECONFIG']._serialized_end=2931
+  _globals['_HLOMODULEWITHCONFIG']._serialized_start=2934
+  _globals['_HLOMODULEWITHCONFIG']._serialized_end=3063
 # @@protoc_insertion_point(module_scope)

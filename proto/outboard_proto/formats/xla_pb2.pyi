@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class CompileOptions(_message.Message):
-    __slots__ = ("argument_layouts", "parameter_is_tupled_arguments", "executable_build_options", "compile_portable_executable", "profile_version", "env_option_overrides", "matrix_unit_operand_precision", "individually_defined_output_indices")
+    __slots__ = ("argument_layouts", "parameter_is_tupled_arguments", "executable_build_options", "compile_portable_executable", "profile_version", "env_option_overrides", "matrix_unit_operand_precision", "individually_defined_output_indices", "named_flags")
     class EnvOptionOverridesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class CompileOptions(_message.Message):
     ENV_OPTION_OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     MATRIX_UNIT_OPERAND_PRECISION_FIELD_NUMBER: _ClassVar[int]
     INDIVIDUALLY_DEFINED_OUTPUT_INDICES_FIELD_NUMBER: _ClassVar[int]
+    NAMED_FLAGS_FIELD_NUMBER: _ClassVar[int]
     argument_layouts: _containers.RepeatedScalarFieldContainer[bytes]
     parameter_is_tupled_arguments: bool
     executable_build_options: BuildOptions
@@ -31,7 +32,8 @@ class CompileOptions(_message.Message):
     env_option_overrides: _containers.MessageMap[str, OptionOverride]
     matrix_unit_operand_precision: int
     individually_defined_output_indices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, argument_layouts: _Optional[_Iterable[bytes]] = ..., parameter_is_tupled_arguments: _Optional[bool] = ..., executable_build_options: _Optional[_Union[BuildOptions, _Mapping]] = ..., compile_portable_executable: _Optional[bool] = ..., profile_version: _Optional[int] = ..., env_option_overrides: _Optional[_Mapping[str, OptionOverride]] = ..., matrix_unit_operand_precision: _Optional[int] = ..., individually_defined_output_indices: _Optional[_Iterable[int]] = ...) -> None: ...
+    named_flags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, argument_layouts: _Optional[_Iterable[bytes]] = ..., parameter_is_tupled_arguments: _Optional[bool] = ..., executable_build_options: _Optional[_Union[BuildOptions, _Mapping]] = ..., compile_portable_executable: _Optional[bool] = ..., profile_version: _Optional[int] = ..., env_option_overrides: _Optional[_Mapping[str, OptionOverride]] = ..., matrix_unit_operand_precision: _Optional[int] = ..., individually_defined_output_indices: _Optional[_Iterable[int]] = ..., named_flags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DebugOptions(_message.Message):
     __slots__ = ("xla_disable_hlo_passes",)
@@ -139,14 +141,28 @@ class HloModule(_message.Message):
         instructions: _containers.RepeatedCompositeFieldContainer[HloModule.Instruction]
         def __init__(self, instructions: _Optional[_Iterable[_Union[HloModule.Instruction, _Mapping]]] = ...) -> None: ...
     class Instruction(_message.Message):
-        __slots__ = ("opcode", "metadata", "backend_config")
+        __slots__ = ("opcode", "shape", "metadata", "custom_call_target", "backend_config")
         OPCODE_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
         METADATA_FIELD_NUMBER: _ClassVar[int]
+        CUSTOM_CALL_TARGET_FIELD_NUMBER: _ClassVar[int]
         BACKEND_CONFIG_FIELD_NUMBER: _ClassVar[int]
         opcode: str
+        shape: HloModule.Shape
         metadata: HloModule.Metadata
+        custom_call_target: str
         backend_config: bytes
-        def __init__(self, opcode: _Optional[str] = ..., metadata: _Optional[_Union[HloModule.Metadata, _Mapping]] = ..., backend_config: _Optional[bytes] = ...) -> None: ...
+        def __init__(self, opcode: _Optional[str] = ..., shape: _Optional[_Union[HloModule.Shape, _Mapping]] = ..., metadata: _Optional[_Union[HloModule.Metadata, _Mapping]] = ..., custom_call_target: _Optional[str] = ..., backend_config: _Optional[bytes] = ...) -> None: ...
+    class Shape(_message.Message):
+        __slots__ = ("layout",)
+        LAYOUT_FIELD_NUMBER: _ClassVar[int]
+        layout: HloModule.Layout
+        def __init__(self, layout: _Optional[_Union[HloModule.Layout, _Mapping]] = ...) -> None: ...
+    class Layout(_message.Message):
+        __slots__ = ("memory_space",)
+        MEMORY_SPACE_FIELD_NUMBER: _ClassVar[int]
+        memory_space: int
+        def __init__(self, memory_space: _Optional[int] = ...) -> None: ...
     class Metadata(_message.Message):
         __slots__ = ("source_file",)
         SOURCE_FILE_FIELD_NUMBER: _ClassVar[int]

@@ -46,8 +46,8 @@ class _Helper:
                 case "read":
                     self._read(data, request.read)
                 case "read_body":
-                    body = programs.read_partition_body(data, request.read_body)
-                    self._line.send(Report(facts=body.facts))
+                    facts, body = programs.read_partition_body(data, request.read_body)
+                    self._line.send(Report(facts=facts), body)
                 case "build":
                     self._build()
                 case "forget":

@@ -12,7 +12,7 @@ from outboard_proto.formats.compiling_pb2 import Facts, Read, Request
 from outboard_proto.v1.programs_pb2 import Compiled, Partitioned, Partitioning
 from outboard_server.access.rights import Permission, Token
 from outboard_server.compiler.helper_handle import Helper, IsWanted
-from outboard_server.xla import building, callback_sites, programs
+from outboard_server.xla import autotuning, building, callback_sites, programs, unwritten_memory
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.instances import Instance
 from outboard_server.xla.options import Options
@@ -26,13 +26,18 @@ class Product:
     instance: Instance
     description: Compiled
     optimized_program: bytes
-    serialized: bytes | None  # if jaxlib can
+    serialized: bytes | None  # if jaxlib can, and it is worth keeping
     load_again: Callable[[], Instance]
+    is_provisional: bool = False
+    """It was compiled without autotuning, for now. Later callers should compile their own."""
 
 
 def require_kernels(token: Token, kernels: Sequence[str]) -> None:
     if kernels:
-        token.require(Permission.KERNELS, f"run raw kernels, such as this {kernels[0]}")
+        action = (
+            f"run raw kernels or other code that can read any memory, such as this {kernels[0]}"
+        )
+        token.require(Permission.KERNELS, action)
 
 
 @dataclass
@@ -60,6 +65,8 @@ class Job:
         except errors.Error:
             self.forget()
             raise
+        if self._may_offload(facts) and Permission.KERNELS not in self.token.permissions:
+            facts.key += b"checked"  # so it never finds what `_check_offloading` would refuse it
         return facts
 
     def forget(self) -> None:
@@ -67,6 +74,7 @@ class Job:
         self.helper.tell(Request(forget=True))
 
     def load(self, description: Compiled, optimized_program: bytes, serialized: bytes) -> Product:
+        self._check_offloading(optimized_program)
         load = self._loader(serialized)
         return Product(load(), description, optimized_program, serialized, load)
 
@@ -98,26 +106,45 @@ class Job:
         """Nothing can stop this, and an abort in it ends the server."""
         self.forget()
         client = self.backend.client
-        build = functools.partial(_build, self.code, self.request, self.options, self.backend)
+        build = functools.partial(_build, self.code, self.request, self.backend)
+        options = autotuning.avoiding_waits(self.options, self.backend.platform)
+        if is_provisional := options is not self.options:
+            _log.info("compiling without autotuning, which would wait for a slow host callback")
         try:
-            built = build(self._ask_client)
+            built = build(options, self._ask_client)
         except errors.Error as error:
             raise self._refusal or error from None
+        self._check_offloading(built.optimized_program)
         serialized: bytes | None
         try:
             serialized = building.serialize(built, client)
         except errors.Error:
             serialized = None
 
+        platform = self.backend.platform
+
         def compile_again() -> Instance:
-            instance = build(_ask_nobody).instance
+            instance = build(autotuning.avoiding_waits(options, platform), _ask_nobody).instance
             on_compile_again()
             return instance
 
         again = compile_again if serialized is None else self._loader(serialized)
+        kept = None if is_provisional else serialized
         return Product(
-            built.instance, built.description, built.optimized_program, serialized, again
+            built.instance, built.description, built.optimized_program, kept, again, is_provisional
         )
+
+    def _may_offload(self, facts: Facts) -> bool:
+        return self.backend.platform != "cpu" and (
+            facts.uses_host_memory or facts.has_partitioner_calls
+        )
+
+    def _check_offloading(self, optimized_program: bytes) -> None:
+        """Only the compiled program shows this. It joins the facts, for the cache to check too."""
+        assert self._facts is not None
+        if self._may_offload(self._facts) and unwritten_memory.allocates_on_host(optimized_program):
+            self._facts.kernels.append("offloading of an array's slices to the host")
+            require_kernels(self.token, self._facts.kernels)
 
     def _loader(self, serialized: bytes) -> Callable[[], Instance]:
         assert self._facts is not None
@@ -133,7 +160,7 @@ class Job:
         if question.step == Partitioning.STEP_PARTITION:
             try:
                 request = Request(read_body=self.request)
-                report, _, _ = self.helper.ask(request, body, self.is_wanted)
+                report, body, _ = self.helper.ask(request, body, self.is_wanted)
                 require_kernels(self.token, report.facts.kernels)
                 building.import_handlers(report.facts.modules)
             except errors.Error as error:
@@ -143,7 +170,7 @@ class Job:
 
 
 def _build(
-    code: bytes, request: Read, options: Options, backend: Backend, ask: Ask
+    code: bytes, request: Read, backend: Backend, options: Options, ask: Ask
 ) -> building.Build:
     return building.build(programs.read_program(code, request), options, backend.client, ask)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 
 from outboard_server.xla import cpu_kernels
 
@@ -14,6 +15,7 @@ KERNELS = frozenset(
     {
         *("tpu_custom_call", "mosaic_gpu", "mosaic_gpu_v2", "__gpu$xla.gpu.triton"),
         *("triton_kernel_call", "triton_kernel_call_ffi", "__gpu$xla.gpu.ptx"),
+        "thunky.inline_module",
     }
 )
 
@@ -34,6 +36,10 @@ _ANNOTATIONS = f"""
     mhlo.sinh shape_assertion stablehlo.dynamic_approx_top_k stablehlo.dynamic_reduce_window
     stablehlo.dynamic_rng_bit_generator stablehlo.dynamic_top_k
 """
+
+# The GPU's sparse kernels follow their indices unchecked. They and its RNN kernels also write only
+# parts of their results, which the program cannot tell from the rest.
+_UNCHECKED = re.compile(r"(cu|hip)(sparse_(coo|csr)_|solver_csr|dnn_rnn)")
 
 _CPU = "xla_ffi_python_cpu_callback xla_ffi_partitioned_python_cpu_callback"
 
@@ -67,6 +73,10 @@ _MODULES = {
     ("mosaic_gpu",): "jax.experimental.mosaic.gpu",
     (cpu_kernels.SPARSE_PRODUCT, "cusparse_c", "hipsparse_c"): f"{__package__}.sparse_handlers",
 }
+
+
+def needs_kernels(target: str) -> bool:
+    return target in KERNELS or bool(_UNCHECKED.match(target))
 
 
 def modules_for(target: str) -> set[str]:

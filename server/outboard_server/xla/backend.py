@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.metadata
 import itertools
 import os
 from pathlib import Path
@@ -14,7 +15,7 @@ import jaxlib
 import numpy as np
 from jax._src import lib
 from jax.experimental.layout import Format, Layout
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, gpu_solver, xla_client
 from jaxlib.cpu import _lapack
 from jaxlib.mlir.dialects import stablehlo
 
@@ -33,20 +34,25 @@ _ATTRIBUTES = (
     *("coords", "core_on_chip", "num_cores", "slice_index", "partition_index", "numa_node"),
     "device_memory_bytes_limit",
 )
+GPU_PLATFORMS = ("cuda", "rocm")
 _SHARDED_AT_ONCE = 3
 _IS_UPLOAD = "_outboard_upload"
-_WAIT_FOR_COLLECTIVES = "--xla_cpu_collective_call_terminate_timeout_seconds=2147483647"
+WAIT_FOR_COLLECTIVES = "--xla_cpu_collective_call_terminate_timeout_seconds=2147483647"
 _ALIGNMENT = 64  # XLA's CPU client takes arrays that are aligned like this without a copy
+_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
+def open_backend(
+    platform: str | None, cpu_devices: int | None, is_embedded: bool = False
+) -> Backend:
     """Start the process's one PJRT client. With no platform, take the best there is."""
     versions.check_jaxlib(jaxlib.__version__)
-    # The server holds what its clients put there, rather than most of the device from the start.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    # XLA preallocates this share of a GPU. Growing instead, it would take regions that it never
+    # merges, and refuse large arrays for which the ledger has room. An embedded server stands in
+    # for one program's JAX, so it leaves as much to others as that does.
+    if not any(map(os.environ.get, _FRACTION_VARIABLES)):
+        os.environ[_FRACTION_VARIABLES[0]] = "0.75" if is_embedded else "0.92"
     jax.config.update("jax_enable_x64", True)
     if platform is not None:
         jax.config.update("jax_platforms", "cpu" if platform == "cpu" else "")
@@ -58,7 +64,7 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
         threads = max(os.cpu_count() or 1, _SHARDED_AT_ONCE * (cpu_devices or 1))
         os.environ.setdefault("PJRT_NPROC", str(threads))
         # XLA would abort the process when some devices never reach a collective.
-        os.environ["XLA_FLAGS"] = f"{_WAIT_FOR_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"
+        os.environ["XLA_FLAGS"] = f"{WAIT_FOR_COLLECTIVES} {os.environ.get('XLA_FLAGS', '')}"
     try:
         client = jax.devices(platform)[0].client
     except RuntimeError as error:
@@ -66,8 +72,9 @@ def open_backend(platform: str | None, cpu_devices: int | None) -> Backend:
             f"cannot open the {platform or 'default'} platform: {error} A GPU needs its driver, a "
             "package such as jax[cuda13] and, in a container, --gpus. A TPU needs jax[tpu]."
         ) from None
-    # JAX does this while it lowers, which here happens in another process.
+    # JAX does these while it lowers, which here happens in another process.
     _lapack.initialize()
+    gpu_solver.initialize_hybrid_kernels()
     _jax.set_tracebacks_enabled(False)
     return Backend(client)
 
@@ -123,6 +130,7 @@ class Backend:
             row_major=row_major,
             layout_suffixes=self._layout_suffixes() if row_major else {},
             library_versions=_cuda_library_versions() if self.platform == "cuda" else {},
+            libtpu_version=_libtpu_version() if self.platform == "tpu" else "",
         )
 
     def _layout_suffixes(self) -> dict[int, str]:
@@ -156,7 +164,17 @@ class Backend:
         return self._shardings[memory.index]
 
     def memory_stats(self, device_id: int) -> dict[str, int]:
-        return self.device(device_id).memory_stats() or {}
+        """`bytes_limit` is what the allocator can really give."""
+        device = self.device(device_id)
+        if self.platform not in GPU_PLATFORMS or not _preallocates():
+            return device.memory_stats() or {}
+        # The first array makes XLA take its pool. Beside other processes it settles for less than
+        # its share, and goes on reporting the whole share as its limit.
+        jax.device_put(np.zeros(1, np.uint8), device).block_until_ready()
+        stats: dict[str, int] = device.memory_stats() or {}
+        if stats.get("pool_bytes") and "bytes_limit" in stats:
+            stats["bytes_limit"] = min(stats["bytes_limit"], stats["pool_bytes"])
+        return stats
 
     def default_layout(self, spec: TensorSpec) -> str:
         device = next(iter(self.devices.values()))
@@ -282,6 +300,18 @@ def _host_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
             sizes.append(int(Path(path).read_text()))
     return min(sizes)
+
+
+def _preallocates() -> bool:
+    options = xla_client.generate_pjrt_gpu_plugin_options()
+    return options["allocator"] in ("default", "bfc") and bool(options.get("preallocate", True))
+
+
+def _libtpu_version() -> str:
+    try:
+        return importlib.metadata.version("libtpu")
+    except importlib.metadata.PackageNotFoundError:  # TPU_LIBRARY_PATH names a bare library
+        return ""
 
 
 def _cuda_library_versions() -> dict[str, int]:

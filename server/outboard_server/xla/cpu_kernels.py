@@ -53,12 +53,12 @@ SIGNATURES = {
 }
 
 
-def make_safe(target: str, operation: Any, config: Mapping[str, Any]) -> bool:
-    """Refuse a call whose buffers disagree. Returns whether the program had to change.
-
-    `config` holds the call's attributes.
-    """
+def make_safe(target: str, operation: Any, config: Mapping[str, Any]) -> None:
+    """Refuse a call whose buffers disagree. `config` holds the call's attributes."""
     signature = SIGNATURES[target]
+    for name in ("mode", "side"):  # LAPACK ignores their case, but the sizes below do not
+        if config.get(name, 0) >= ord("a"):
+            raise InvalidArgument(f"the {name} of {target} must be a capital letter")
     operands, results = (side.split() for side in signature.split(" -> "))
     types = [
         value.type for value in (*list(operation.operands)[: len(operands)], *operation.results)
@@ -66,7 +66,7 @@ def make_safe(target: str, operation: Any, config: Mapping[str, Any]) -> bool:
     lengths = None
     if all(isinstance(type, ir.RankedTensorType) for type in types):
         if len(operation.operands) < len(operands) or len(operation.results) != len(results):
-            return False  # XLA refuses these counts itself, before it calls the kernel
+            return  # XLA refuses these counts itself, before it calls the kernel
         is_vector = target == SPARSE_PRODUCT and types[-1].rank == 1
         patterns = [pattern.strip(".r" if is_vector else ".") for pattern in operands + results]
         lengths = _match(patterns, [list(type.shape) for type in types])
@@ -82,7 +82,6 @@ def make_safe(target: str, operation: Any, config: Mapping[str, Any]) -> bool:
         )
     if target == SPARSE_PRODUCT:
         _clamp_indices(operation, lengths["z"], lengths["c"])
-    return target == SPARSE_PRODUCT
 
 
 def _match(patterns: Sequence[str], shapes: Sequence[list[int]]) -> dict[str, int] | None:

@@ -19,6 +19,7 @@ from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compiled
 from outboard_server.tensors import Buffer, Tensor, tensor_type
 from outboard_server.xla import callback_sites
+from outboard_server.xla.autotuning import callback_runs
 from outboard_server.xla.backend import Backend, aval
 from outboard_server.xla.descriptions import TOKEN, has_open_control_flow, without_sources
 from outboard_server.xla.errors import translate
@@ -139,7 +140,7 @@ class Executable:
         is_idle = not self.is_sharded  # after a failure, other devices may still be running
         guard = deferring_failure if self._devices_wait_for_callbacks else contextlib.nullcontext
         try:
-            with guard(callback) as guarded, instance.calling(guarded):
+            with callback_runs.running(), guard(callback) as guarded, instance.calling(guarded):
                 outputs, wait = self._run_tracked(instance.loaded, buffers)
                 wait()
             is_idle = True

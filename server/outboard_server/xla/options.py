@@ -19,17 +19,16 @@ from outboard_proto.errors import (
 )
 from outboard_proto.formats import xla_pb2
 from outboard_server.xla import allowed_options as allowed
-from outboard_server.xla import fields
+from outboard_server.xla import debug_options
 from outboard_server.xla.backend import Backend
 
 MAX_OPTIONS_BYTES = 32 << 20  # room for a profile that guides the compiler
 
 _NAMES_A_FILE = re.compile(r"dump|_dir(ectory)?($|_)|_file|_path|_from$|_to$|extra_(flags|options)")
+_SKIPS_SAFETY = re.compile(r"(^|_)((un)?init(iali[sz]\w*)?|zero\w*|bounds?_check\w*|scrub\w*)($|_)")
 _WORDS = re.compile(r"[\w,.:=+-]*")
 _REMEMBERED_BYTES = 16 << 10
 _DISABLED_PASSES = "xla_disable_hlo_passes"
-_ALLOWED_NUMBERS = frozenset(allowed.DEBUG_FIELDS.values())
-_PORTABLE_NUMBERS = frozenset(allowed.DEBUG_FIELDS[name] for name in allowed.PORTABLE_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def read_options(data: bytes, backend: Backend, same_jaxlib: bool = False) -> Op
 
 def _read(data: bytes, backend: Backend, same_jaxlib: bool) -> Options:
     try:
-        options = xla_pb2.CompileOptions.FromString(data or _defaults())
+        options = xla_pb2.CompileOptions.FromString(data or debug_options.server_defaults())
     except DecodeError:
         raise InvalidArgument("the compile options are not an xla.CompileOptionsProto") from None
     if options.compile_portable_executable:
@@ -72,7 +71,10 @@ def _read(data: bytes, backend: Backend, same_jaxlib: bool) -> Options:
     build = options.executable_build_options
     build.device_ordinal = -1
     build.process_count = 1
-    build.debug_options = _merge_debug_options(build.debug_options, same_jaxlib)
+    build.debug_options = _merge_debug_options(
+        build.debug_options, options.named_flags, same_jaxlib
+    )
+    options.ClearField("named_flags")
     device_ids = _assign_devices(build, backend)
     return Options(
         options.SerializeToString(deterministic=True),
@@ -97,7 +99,7 @@ def _check_override(name: str, text: str, platform: str) -> None:
         raise PermissionDenied(
             f"the compile option {name!r} would read or write files on the server; {advice}"
         )
-    if not is_for_tpu:
+    if not is_for_tpu or _SKIPS_SAFETY.search(name):
         raise InvalidArgument(
             f"No such compile option: {name!r} is not among those that the server allows; "
             f"if XLA has it, {advice}"
@@ -121,13 +123,6 @@ def options_for(
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device_id]]))
     options.env_option_overrides = sorted(overrides.items())
     return read_options(options.SerializeAsString(), backend, same_jaxlib=True)
-
-
-@functools.cache
-def _defaults() -> bytes:
-    options = xla_client.CompileOptions()
-    options.executable_build_options.debug_options  # noqa: B018 (asking fills them from XLA_FLAGS)
-    return bytes(options.SerializeAsString())
 
 
 def _assign_devices(build: xla_pb2.BuildOptions, backend: Backend) -> tuple[int, ...]:
@@ -156,24 +151,11 @@ def _assign_devices(build: xla_pb2.BuildOptions, backend: Backend) -> tuple[int,
     return device_ids
 
 
-def _merge_debug_options(client: bytes, same_jaxlib: bool) -> bytes:
-    """Lay the client's XLA_FLAGS over the server's.
-
-    A client sends its defaults as well, so a field that is not allowed is no error. Those of
-    another jaxlib need not suit this one, so only a few of its fields count.
-    """
+def _merge_debug_options(client: bytes, named_flags: Iterable[str], same_jaxlib: bool) -> bytes:
     try:
-        taken = [
-            (number, field)
-            for number, wire_type, field in fields.split(client)
-            if number in _PORTABLE_NUMBERS
-            or (same_jaxlib and number in _ALLOWED_NUMBERS and wire_type != fields.LENGTH_DELIMITED)
-        ]
-        named = xla_pb2.DebugOptions.FromString(b"".join(field for _, field in taken))
+        changes = debug_options.changes(client, named_flags, same_jaxlib)
+        named = xla_pb2.DebugOptions.FromString(b"".join(changes.values()))
     except DecodeError:
         raise InvalidArgument("the compile options hold malformed debug options") from None
     _check_passes(name for names in named.xla_disable_hlo_passes for name in names.split(","))
-    replaced = {number for number, _ in taken}
-    server = xla_pb2.CompileOptions.FromString(_defaults()).executable_build_options.debug_options
-    kept = [(number, field) for number, _, field in fields.split(server) if number not in replaced]
-    return b"".join(field for _, field in sorted(kept + taken, key=lambda pair: pair[0]))
+    return debug_options.merge(changes)

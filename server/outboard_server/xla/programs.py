@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import types
@@ -16,7 +17,14 @@ from jaxlib.mlir import ir, passmanager
 from outboard_proto.errors import InvalidArgument, Unimplemented
 from outboard_proto.formats.compiling_pb2 import Facts, Read
 from outboard_proto.v1.programs_pb2 import Compile
-from outboard_server.xla import allowed_targets, callback_sites, collectives, cpu_kernels, limits
+from outboard_server.xla import (
+    allowed_targets,
+    callback_sites,
+    collectives,
+    cpu_kernels,
+    limits,
+    unwritten_memory,
+)
 from outboard_server.xla.callback_sites import CallbackSite as CallbackSite
 from outboard_server.xla.errors import UNLISTED, translating, unlisted_target
 from outboard_server.xla.limits import MAX_PROGRAM_BYTES as MAX_PROGRAM_BYTES
@@ -35,11 +43,12 @@ class Program:
     has_effects: bool = False
     has_control_flow: bool = False  # so its inputs decide how long it runs
     has_custom_calls: bool = False
+    uses_host_memory: bool = False
     callbacks: callback_sites.Sites = field(default_factory=list)
     partitioner_calls: list[Any] = field(default_factory=list)
     kernels: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)  # to import before it is loaded
-    changed_targets: list[str] = field(default_factory=list)  # of calls that were made safe
+    changed_targets: list[str] = field(default_factory=list)  # of calls that XLA must refuse
 
     @property
     def facts(self) -> Facts:
@@ -50,6 +59,7 @@ class Program:
             callbacks=map(callback_sites.to_wire, self.callbacks),
             kernels=sorted(self.kernels),
             modules=sorted(self.modules),
+            uses_host_memory=self.uses_host_memory,
         )
 
 
@@ -66,18 +76,16 @@ def read_program(code: bytes, request: Read, context: Any = None) -> Program:
     return program
 
 
-def read_partition_body(code: bytes, request: Read) -> Program:
-    """Check what a partition rule returned. XLA will parse the same bytes again for itself."""
+def read_partition_body(code: bytes, request: Read) -> tuple[Facts, bytes]:
+    """Check what a partition rule returned. Also returns the code that XLA may have."""
     with translating():
         body = Program(_parse(code, Compile.FORMAT_MLIR, new_context()))
         _Inspection(body, request).run()
     if body.callbacks or body.partitioner_calls:
         raise InvalidArgument("a partition rule's function cannot call back into the client")
-    for target in body.changed_targets:
-        if target not in cpu_kernels.SIGNATURES:
-            raise unlisted_target(target)
-        raise Unimplemented(f"a partition rule's function cannot call {target}")
-    return body
+    if body.changed_targets:
+        raise unlisted_target(body.changed_targets[0])
+    return body.facts, mlir.module_to_bytecode(body.module)
 
 
 def _parse(code: bytes, format: int, context: Any) -> Any:
@@ -102,10 +110,15 @@ class _Inspection:
         self._nesting = limits.Nesting()
         self._chains: dict[Any, CallbackSite] = {}
         self._device_transfers = {"send": 0, "recv": 0}
+        self._rewrites: list[Callable[[], None]] = []  # a walk cannot add or remove operations
 
     def run(self) -> None:
         _walk(self._program.module, self._visit)
         self._nesting.check()
+        # This depends on the program alone, so every token may share what is cached under its key.
+        if not self._program.kernels:
+            for rewrite in self._rewrites:
+                rewrite()
         if self._device_transfers["send"] != self._device_transfers["recv"]:
             raise InvalidArgument(
                 "the program has {send} sends and {recv} recvs between devices, "
@@ -130,8 +143,11 @@ class _Inspection:
         elif name == "func":
             for type in operation.attributes["function_type"].value.inputs:
                 self._sizes.add(type)
+            self._program.uses_host_memory |= unwritten_memory.names_host_memory(operation)
         elif name == "mesh":
             collectives.check_mesh(operation, self._request.partition_count)
+        if name in ("ragged_dot", "composite"):
+            self._rewrites.append(functools.partial(unwritten_memory.mask_ragged_dot, operation))
         callees = _callees(name, operation)
         if callees or len(operation.regions):
             self._nesting.add(operation, callees)
@@ -185,18 +201,23 @@ class _Inspection:
                 program.changed_targets.append(target)
             return
         program.modules |= allowed_targets.modules_for(target)
-        if target in allowed_targets.KERNELS:
+        program.uses_host_memory |= target in ("MoveToHost", "annotate_device_placement")
+        if unwritten_memory.concerns(target):
+            self._rewrites.append(
+                functools.partial(unwritten_memory.mask_call, target, operation, _config(operation))
+            )
+        if allowed_targets.needs_kernels(target):
             program.kernels.add(target)
+        elif unwritten_memory.is_indexed_attention(target, operation):
+            program.kernels.add(f"packed or paged {target}")
         elif target in (allowed_targets.INSPECT_SHARDING, allowed_targets.CUSTOM_PARTITIONING):
             if "backend_config" not in operation.attributes:
                 raise InvalidArgument(f"{target} needs a backend_config that names its rule")
             program.partitioner_calls.append(operation)
         elif _CALLBACK.fullmatch(target):
             callback_sites.add_call(program.callbacks, operation, _config(operation))
-        elif target in cpu_kernels.SIGNATURES and cpu_kernels.make_safe(
-            target, operation, _config(operation)
-        ):
-            program.changed_targets.append(target)
+        elif target in cpu_kernels.SIGNATURES:
+            cpu_kernels.make_safe(target, operation, _config(operation))
 
 
 def _is_set(operation: Any, flag: str) -> bool:
