@@ -12,10 +12,14 @@ class Error(Exception):
     """Base of every error that Outboard reports. `code` is its gRPC status code."""
 
     code: ClassVar[int] = 2
+    serial = 0
+    """As in `Failure`."""
 
     def anew(self) -> Error:
         """A copy to raise, where one failure is raised many times and must gather no traceback."""
-        return type(self)(*self.args)
+        copy = type(self)(*self.args)
+        copy.serial = self.serial
+        return copy
 
 
 class Cancelled(Error):
@@ -95,10 +99,12 @@ def from_code(code: int, message: str) -> Error:
 
 
 def from_wire(failure: tensor_pb2.Failure) -> Error:
-    return from_code(failure.code, failure.message)
+    error = from_code(failure.code, failure.message)
+    error.serial = failure.serial
+    return error
 
 
 def to_wire(error: Error) -> tensor_pb2.Failure:
     # Protobuf refuses lone surrogates, which file names in a message can hold.
     message = str(error).encode(errors="backslashreplace").decode()
-    return tensor_pb2.Failure(code=error.code, message=message)
+    return tensor_pb2.Failure(code=error.code, message=message, serial=error.serial)

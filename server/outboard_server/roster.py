@@ -125,6 +125,7 @@ class Roster:
 
     def status(self) -> tuple[list[SessionStatus], int]:
         """Each session's, and the number of executions since the server started."""
+        self._host.dispatcher.charge_running()
         with self._lock:
             sessions = [connection.status() for connection in self._connections.values()]
             return sessions, self._past_executions + sum(each.executions for each in sessions)

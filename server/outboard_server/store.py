@@ -36,6 +36,7 @@ MAX_IDS = MAX_TENSORS + (1 << 20)
 MAX_WAITING_JOBS = 1 << 20
 _TRIFLE_BYTES = 256
 _BULKY_BYTES = 32 << 20
+_serials = itertools.count(1)
 
 
 @dataclass(eq=False, slots=True)
@@ -325,9 +326,7 @@ class TensorStore:
 
     def _fail(self, tensor: Tensor, error: Error) -> None:
         tensor.become(FAILED)
-        # A traceback would keep the frames' buffers alive.
-        error.__context__ = None
-        tensor.error = error.with_traceback(None)
+        tensor.error = as_failure(error)
         for job in tensor.waiters:
             job.error = job.error or error
         self._runnable.extend(tensor.waiters)
@@ -373,6 +372,13 @@ class TensorStore:
                 job.start(job)
             except Error as error:
                 self.abort(job, error)
+
+
+def as_failure(error: Error) -> Error:
+    """Make an error fit to keep, and to tell from others with its message."""
+    error.serial = error.serial or next(_serials)
+    error.__context__ = None  # a traceback would keep the frames' buffers alive
+    return error.with_traceback(None)
 
 
 def check_fit(declared: TensorType, actual: TensorType) -> None:

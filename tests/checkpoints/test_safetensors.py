@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -149,6 +150,23 @@ def test_other_files(tmp_path, contents, message):
     (tmp_path / FILE).write_bytes(contents)
     with pytest.raises(errors.DataLoss, match=message):
         open_checkpoint(tmp_path, FILE)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "kind"),
+    [
+        ("w.npy", np.save, "a NumPy array"),
+        ("w.npz", np.savez, "a zip archive"),
+        ("w.safetensors", np.save, "a NumPy array"),
+        ("w.pkl", lambda file, array: pickle.dump(array, file), "a Python pickle"),
+        ("w.txt", np.savetxt, "of an unknown format"),
+    ],
+)
+def test_a_sound_file_of_another_format_is_not_called_damaged(tmp_path, name, write, kind):
+    with (tmp_path / name).open("wb") as file:
+        write(file, ramp(300))
+    with pytest.raises(errors.Unimplemented, match=f"is {kind}.*convert it"):
+        open_checkpoint(tmp_path, name)
 
 
 def test_fuzzed_header_is_refused_or_read_as_the_library_reads_it(tmp_path):

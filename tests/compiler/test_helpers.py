@@ -17,6 +17,7 @@ from outboard_proto import errors
 from outboard_proto.v1.programs_pb2 import Partitioned
 from outboard_server.access.rights import Token
 from outboard_server.compiler import Compiler, helper_pool, machine
+from outboard_server.compiler.cache import ExecutableCache
 from outboard_server.settings import Settings
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.options import options_for, read_options
@@ -50,7 +51,7 @@ class Driver:
     def forget(self):
         """As after a restart."""
         self.compiler._disk.flush(60)
-        self.compiler._entries.clear()
+        self.compiler.cache = ExecutableCache()
 
     @contextlib.contextmanager
     def counting(self, compilations=0, memory_hits=0, disk_hits=0):

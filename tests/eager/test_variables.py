@@ -144,3 +144,40 @@ def test_a_function_whose_check_fails_assigns_nothing(s):
     with pytest.raises(InvalidArgument, match="had NaN"):
         bad.numpy()
     assert (float(good), float(w)) == (2, 2)
+
+
+def checked(s, value):
+    return s.run("CheckNumerics", s.tensor(np.float32(value)), message="gradient")
+
+
+@pytest.mark.parametrize("again", ["another failure", "the same failed tensor"])
+def test_a_failed_update_is_reported_though_the_program_has_seen_its_message(s, again):
+    total, bad = s.variable(value=V), checked(s, V * np.nan)
+    total.assign_add(bad)
+    with pytest.raises(InvalidArgument, match="gradient"):
+        total.numpy()
+    total.assign_add(checked(s, V * np.nan) if again == "another failure" else bad)
+    with pytest.raises(InvalidArgument, match="gradient"):
+        s.sync()
+    assert_array_equal(total.numpy(), V)
+
+
+def test_reading_one_of_two_like_failures_leaves_the_other_to_sync(s):
+    first, second = s.variable(value=V), s.variable(value=V)
+    for each in (first, second):
+        each.assign_add(checked(s, V * np.nan))
+    with pytest.raises(InvalidArgument):
+        second.numpy()
+    with pytest.raises(InvalidArgument) as raised:
+        s.sync()
+    assert not hasattr(raised.value, "__notes__")
+
+
+def test_one_failure_that_reached_many_updates_is_raised_once(s):
+    total, bad = s.variable(value=V), checked(s, V * np.nan)
+    for _ in range(3):
+        total.assign_add(bad := bad + 1)
+    with pytest.raises(InvalidArgument):
+        bad.numpy()
+    s.sync()
+    assert_array_equal(total.numpy(), V)

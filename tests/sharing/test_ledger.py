@@ -120,7 +120,7 @@ TestQuotas = Quotas.TestCase
 TestQuotas.settings = settings(max_examples=60, stateful_step_count=60)
 
 
-def test_the_longest_holder_pays_and_a_variable_stays_with_its_token():
+def test_a_variable_stays_with_its_token_and_no_reader_inherits_the_charge():
     ledger = Ledger([CAPACITY, CAPACITY])
     publisher, reader = ledger.open("1", None, "a", 500), ledger.open("2", None, "b", 50)
     storage = Storage(typed(100), object())
@@ -130,8 +130,10 @@ def test_the_longest_holder_pays_and_a_variable_stays_with_its_token():
     ledger.close(publisher)
     assert (publisher.tenant.estate.total, reader.total) == (100, 0)
     ledger.drop(publisher, storage)
-    assert (publisher.tenant.estate.total, reader.total) == (0, 100)
-    assert not ledger.charge(reader, demand(1))
+    assert (publisher.tenant.estate.total, reader.total, ledger.free(0)) == (0, 0, CAPACITY - 100)
+    assert ledger.charge(reader, demand(50))
+    ledger.drop(reader, storage)
+    assert ledger.free(0) == CAPACITY
 
 
 class Device:

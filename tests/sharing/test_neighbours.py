@@ -40,6 +40,8 @@ def test_an_endless_program_stops_nobody_and_can_be_evicted(tmp_path, size, loop
         with outboard.connect(server.address) as s:
             large = s.tensor(np.ones((2500, 2500), np.float32))  # needs the stuck one's memory
             assert s.run("Sum", large).numpy() == 2500**2
+        before = server.session(stuck.id).device_seconds
+        eventually(lambda: server.session(stuck.id).device_seconds > before + 0.2)
         server.evict(stuck.id)
         assert process.wait(30) == 1
         eventually(lambda: not server.status().sessions)

@@ -7,7 +7,8 @@ import contextlib
 import logging
 import os
 import threading
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Hashable
 from typing import Any
 
 from outboard.wire import endpoint
@@ -42,7 +43,7 @@ class Link:
         self.stride = 0
         """What has been sent since the last `pace`, in bytes."""
         self._milestones: deque[Answer] = deque()
-        self._raised: dict[tuple[int, str], None] = {}
+        self._raised: dict[Hashable, int] = {}  # with the first id that was chosen afterwards
         self._pid = os.getpid()
         self._embedded = None
         if address is None and (address := endpoint.configured_address()) is None:
@@ -91,10 +92,10 @@ class Link:
             self._milestones.append(milestone)
 
     def note_raised(self, error: Error) -> None:
-        """The program has seen this failure, so the next sync need not raise it again."""
+        """The program has seen this failure, so no sync raises it for an earlier command."""
         if len(self._raised) >= _MAX_RAISED:
             self._raised = {}
-        self._raised[error.code, str(error)] = None
+        self._raised[error.serial or str(error)] = self.stream.new_ids()
 
     def sync(self) -> None:
         self.has_effects = False
@@ -104,11 +105,13 @@ class Link:
             self.has_effects = True
             raise
         raised, self._raised = self._raised, {}
-        unseen = [each for each in failures if (each.code, each.message) not in raised]
+        unseen = [
+            each for each in failures if each.command >= raised.get(each.serial or each.message, 0)
+        ]
         if unseen:
             error = errors.from_wire(unseen[0])
-            for other in unseen[1:]:
-                error.add_note(f"Also failed: {other.message}")
+            for message, count in Counter(each.message for each in unseen[1:]).items():
+                error.add_note(f"Also failed{f', {count} times' * (count > 1)}: {message}")
             raise error
 
     def close(self, sync: bool = True) -> None:

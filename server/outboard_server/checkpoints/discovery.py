@@ -26,6 +26,13 @@ _IN_FOLDER = [
     r"checkpoint",
     r"[^.].*\.index",
 ]
+_OTHER_FORMATS = {
+    b"\x93NUMPY": "a NumPy array",
+    b"PK\x03\x04": "a zip archive, as .npz, .keras and PyTorch files are",
+    b"\x89HDF\r\n": "an HDF5 file, as Keras weights are",
+    b"GGUF": "a GGUF file",
+    **dict.fromkeys((bytes([0x80, version]) for version in range(2, 6)), "a Python pickle"),
+}
 _ROOTED = re.compile(r"[/\\]|[A-Za-z]:[/\\]|[A-Za-z][\w+.-]*://")  # POSIX, Windows or a URL
 
 
@@ -71,7 +78,21 @@ def _read(file: File) -> Entries:
         return bundle.read_bundle(file)
     if name.endswith(".json"):
         return safetensors.read_shards(file)
+    _check_format(file)
     return safetensors.read_file(file)
+
+
+def _check_format(file: File) -> None:
+    """A sound file of another format is not damaged."""
+    head = file.read(0, min(file.size, 9))
+    if head[7:] == b"\0{" or head.startswith(b"version "):  # safetensors, or a Git LFS pointer
+        return
+    kind = next((kind for magic, kind in _OTHER_FORMATS.items() if head.startswith(magic)), None)
+    if kind or not file.path.endswith(".safetensors"):
+        raise errors.Unimplemented(
+            f"{file} is {kind or 'of an unknown format'}, and the server reads only safetensors "
+            "and TensorFlow checkpoints; convert it, or load it in your program and upload it"
+        )
 
 
 def _latest_index(state: File) -> File:

@@ -8,13 +8,12 @@ import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-import cachetools
-
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Built, Facts, Read
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.access.rights import OWNER, Token
 from outboard_server.compiler import machine
+from outboard_server.compiler.cache import ExecutableCache
 from outboard_server.compiler.disk import DiskCache
 from outboard_server.compiler.helper_handle import WATCH_SECONDS, IsWanted, check_wanted
 from outboard_server.compiler.helper_pool import HelperPool
@@ -26,24 +25,24 @@ from outboard_server.xla.backend import Backend
 from outboard_server.xla.errors import translating
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.limits import MAX_PROGRAM_BYTES
+from outboard_server.xla.loader import Loader
 from outboard_server.xla.options import Options
 from outboard_server.xla.partitioning import Ask
 
 FOLDER = "compile-cache"
-CACHE_BYTES = 1 << 30
-# Stands for the machine code and mappings of even the smallest executable.
-_ENTRY_BYTES = 256 << 10
-_REMEMBERED_SOURCES = 1 << 15
 _FLUSH_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Entry:
-    executable: Executable
+class _Origin:
+    key: bytes  # empty if it is not to be cached
     source: bytes  # digest of the program as first sent, file names included
     kernels: tuple[str, ...]
+
+
+_Entry = tuple[Executable, _Origin]
 
 
 @dataclass
@@ -73,9 +72,8 @@ class Compiler:
         self._machine = machine.fingerprint(backend, settings.ffi)
         self._lock = threading.Lock()
         self._underway: dict[bytes, _Underway] = {}
-        self._entries = cachetools.LRUCache[bytes, _Entry](CACHE_BYTES, _size)
-        # A program that was sent before, byte for byte, needs no helper to find its key.
-        self._keys = cachetools.LRUCache[Hashable, bytes](_REMEMBERED_SOURCES)
+        self.cache = ExecutableCache()
+        self.loader = Loader(backend.platform, backend.host_bytes)
 
     def compile(
         self,
@@ -113,12 +111,18 @@ class Compiler:
                 partition_count=options.partition_count,
             )
             with self._helpers.lend(Claim(token.name, session), is_wanted) as helper:
-                job = Job(code, read, options, token, ask, helper, self._backend, is_wanted)
+                job = Job(
+                    code, read, options, token, ask, helper, self._backend, self.loader, is_wanted
+                )
                 found = self._find_or_make(job, source, sent, is_wanted)
-            entry = found if isinstance(found, _Entry) else self._await(found, source, is_wanted)
-        if entry.source == source:
-            return entry.executable, entry.executable.optimized_program
-        return entry.executable, entry.executable.anonymous_program()
+            entry = self._await(found, source, is_wanted) if isinstance(found, _Underway) else found
+            if entry is not None and entry[1].key:
+                # A program that is sent again, byte for byte, needs no helper to find its key.
+                self.cache.put(sent, *entry)
+        executable, origin = entry
+        if origin.source == source:
+            return executable, executable.optimized_program
+        return executable, executable.anonymous_program()
 
     def close(self) -> None:
         """Finish writing the cache, and end the helpers."""
@@ -126,12 +130,12 @@ class Compiler:
         self._helpers.close()
 
     def _remembered(self, sent: Hashable, token: Token) -> _Entry | None:
+        if (entry := self.cache.get(sent)) is None:
+            return None
+        require_kernels(token, entry[1].kernels)
         with self._lock:
-            if (key := self._keys.get(sent)) is None or (entry := self._entries.get(key)) is None:
-                return None
-            require_kernels(token, entry.kernels)
             self.memory_hits += 1
-        self._disk.touch(key)
+        self._disk.touch(entry[1].key)
         return entry
 
     def _find_or_make(
@@ -140,12 +144,11 @@ class Compiler:
         """Returns another caller's compile, to wait for without a helper."""
         facts = job.read()
         if facts.has_partitioner_calls:  # it depends on code in that client, so is nobody else's
-            return _entry(self._build(job, is_wanted), facts, source, self._backend)
+            return self._entry(self._build(job, is_wanted), facts, b"", source)
         key = hashlib.sha256(self._machine + facts.key + sent[-1]).digest()
         mine = _Underway(source, [is_wanted])
         with self._lock:
-            self._keys[sent] = key
-            found: _Entry | _Underway | None = self._entries.get(key)
+            found: _Entry | _Underway | None = self.cache.get(key)
             if found is not None:
                 self.memory_hits += 1
             elif (found := self._underway.setdefault(key, mine)) is not mine:
@@ -159,13 +162,13 @@ class Compiler:
             mine.outcome = entry
             return entry
         except errors.Error as error:
-            mine.outcome = error
+            mine.outcome = error.anew()  # its traceback would hold the program
             raise
         finally:
             with self._lock:
                 del self._underway[key]
-                if isinstance(mine.outcome, _Entry):
-                    self._entries[key] = mine.outcome
+                if isinstance(mine.outcome, tuple) and mine.outcome[1].key:
+                    self.cache.put(key, *mine.outcome)
             mine.ended.set()
 
     def _await(self, underway: _Underway, source: bytes, is_wanted: IsWanted) -> _Entry | None:
@@ -173,7 +176,7 @@ class Compiler:
         while not underway.ended.wait(10 * WATCH_SECONDS):
             check_wanted(is_wanted)
         outcome = underway.outcome
-        if isinstance(outcome, _Entry):
+        if isinstance(outcome, tuple):
             with self._lock:
                 self.memory_hits += 1
             return outcome
@@ -188,17 +191,20 @@ class Compiler:
         built = Built.FromString(stored[0])
         try:
             product = job.load(built.description, *stored[1:])
+        except errors.ResourceExhausted:
+            job.forget()
+            raise
         except errors.Error as error:
             _log.warning("compiling again what the cache holds, since %r", str(error))
             return None
         job.forget()
         with self._lock:
             self.disk_hits += 1
-        return _entry(product, facts, built.source, self._backend)
+        return self._entry(product, facts, key, built.source)
 
     def _anew(self, key: bytes, job: Job, facts: Facts, underway: _Underway) -> _Entry:
         product = self._build(job, underway.is_wanted)
-        entry = _entry(product, facts, underway.source, self._backend)
+        entry = self._entry(product, facts, b"" if product.is_provisional else key, underway.source)
         if product.serialized is not None:
             built = Built(description=product.description, source=underway.source)
             stored = built.SerializeToString(), product.optimized_program, product.serialized
@@ -215,20 +221,16 @@ class Compiler:
         with self._lock:
             self.compilations += 1
 
-
-def _entry(product: Product, facts: Facts, source: bytes, backend: Backend) -> _Entry:
-    with translating():
-        executable = Executable(
-            product.instance,
-            facts,
-            product.description,
-            product.optimized_program,
-            backend,
-            product.load_again,
-        )
-    return _Entry(executable, source, tuple(facts.kernels))
-
-
-def _size(entry: _Entry) -> int:
-    # Constants lie in the optimized program, in jaxlib's copy of it and on the device.
-    return min(CACHE_BYTES, _ENTRY_BYTES + 3 * len(entry.executable.optimized_program))
+    def _entry(self, product: Product, facts: Facts, key: bytes, source: bytes) -> _Entry:
+        with translating():
+            executable = Executable(
+                product.instance,
+                facts,
+                product.description,
+                product.optimized_program,
+                self._backend,
+                product.footprint,
+                product.load_again,
+                None if product.serialized is None else self.loader,
+            )
+        return executable, _Origin(key, source, tuple(facts.kernels))

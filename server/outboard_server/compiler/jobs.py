@@ -15,6 +15,7 @@ from outboard_server.compiler.helper_handle import Helper, IsWanted
 from outboard_server.xla import autotuning, building, callback_sites, programs, unwritten_memory
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.instances import Instance
+from outboard_server.xla.loader import Footprint, Loader
 from outboard_server.xla.options import Options
 from outboard_server.xla.partitioning import Ask
 
@@ -27,6 +28,7 @@ class Product:
     description: Compiled
     optimized_program: bytes
     serialized: bytes | None  # if jaxlib can, and it is worth keeping
+    footprint: Footprint
     load_again: Callable[[], Instance]
     is_provisional: bool = False
     """It was compiled without autotuning, for now. Later callers should compile their own."""
@@ -51,6 +53,7 @@ class Job:
     ask: Ask | None
     helper: Helper
     backend: Backend
+    loader: Loader
     is_wanted: IsWanted
     _facts: Facts | None = None
     _refusal: errors.Error | None = None
@@ -75,8 +78,9 @@ class Job:
 
     def load(self, description: Compiled, optimized_program: bytes, serialized: bytes) -> Product:
         self._check_offloading(optimized_program)
-        load = self._loader(serialized)
-        return Product(load(), description, optimized_program, serialized, load)
+        footprint = self.loader.footprint(serialized)
+        load = functools.partial(self.loader.load, footprint, self._deserializer(serialized))
+        return Product(load(), description, optimized_program, serialized, footprint, load)
 
     def build_in_helper(self, is_wanted: IsWanted) -> Product | None:
         """None if the program compiles there, but the result cannot be brought here."""
@@ -97,6 +101,8 @@ class Job:
         if report.HasField("built"):
             try:
                 return self.load(report.built.description, optimized_program, serialized)
+            except errors.ResourceExhausted:
+                raise
             except errors.Error as error:
                 cause = str(error)
         _log.info("compiling a program again in the server, since %r", cause)
@@ -128,10 +134,14 @@ class Job:
             on_compile_again()
             return instance
 
-        again = compile_again if serialized is None else self._loader(serialized)
+        footprint = self.loader.footprint(serialized or built.optimized_program)
+        again = compile_again if serialized is None else self._deserializer(serialized)
         kept = None if is_provisional else serialized
         return Product(
-            built.instance, built.description, built.optimized_program, kept, again, is_provisional
+            self.loader.load(footprint, lambda: built.instance),
+            *(built.description, built.optimized_program, kept, footprint),
+            functools.partial(self.loader.load, footprint, again),
+            is_provisional,
         )
 
     def _may_offload(self, facts: Facts) -> bool:
@@ -146,7 +156,7 @@ class Job:
             self._facts.kernels.append("offloading of an array's slices to the host")
             require_kernels(self.token, self._facts.kernels)
 
-    def _loader(self, serialized: bytes) -> Callable[[], Instance]:
+    def _deserializer(self, serialized: bytes) -> Callable[[], Instance]:
         assert self._facts is not None
         building.import_handlers(self._facts.modules)
         sites = list(map(callback_sites.from_wire, self._facts.callbacks))

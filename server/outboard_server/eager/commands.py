@@ -11,7 +11,6 @@ from outboard_proto.errors import Error, NotFound, Unimplemented
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.ops_pb2 import Describe, ListVariables, OpenVariable, OpReply, StoredVariable
 from outboard_proto.v1.outboard_pb2 import Command
-from outboard_proto.v1.tensor_pb2 import Failure
 from outboard_server.access.rights import Permission
 from outboard_server.eager import signatures
 from outboard_server.eager.loading import CheckpointCommands
@@ -109,9 +108,7 @@ class OpCommands:
 
     def _report_failures(self, id: int) -> None:
         self._runs.failed_updates.clear()
-        failures = self._runs.effects.take_failures()
-        reply = OpReply(failures=[Failure(code=code, message=text) for code, text in failures])
-        self._requests.answer(id, reply)
+        self._requests.answer(id, OpReply(failures=self._runs.effects.take_failures()))
 
     def _open_variable(self, id: int, request: OpenVariable) -> None:
         self._objects.claim(id)

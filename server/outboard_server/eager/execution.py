@@ -43,6 +43,7 @@ class Execution:
     def __init__(
         self,
         runs: Runs,
+        id: int,
         routine: Routine,
         memory: Memory | None,
         state: Array | None,
@@ -53,7 +54,7 @@ class Execution:
         self.reply_id: int | None = None
         """Of the request that wants to know what it costs."""
         self._cost: Cost | None = None
-        self._runs = runs
+        self._runs, self._id = runs, id
         self._session = runs.session
         self._routine = routine
         self._memory = memory
@@ -264,7 +265,8 @@ class Execution:
         if routine.writes and not self._commit(types[count:], buffers[count:]):
             return
         # The outputs come first: they exist by the time a Sync is answered.
-        self._job.on_failure = self._runs.effects.report if self._effect is not None else None
+        report = functools.partial(self._runs.effects.report, self._id)
+        self._job.on_failure = report if self._effect is not None else None
         self._session.store.finish(
             self._job,
             [*types[:count], *(tensor.type for tensor in extra)],
@@ -307,7 +309,7 @@ class Execution:
             runs.report_cost(self.reply_id, error or self._cost)
             self.reply_id = None
         if error is not None and self._effect is not None and not is_told:
-            runs.report(self._routine, error)
+            runs.report(self._id, self._routine, error)
         if (turn := self._turn) is not None:
             self._turn = None
             runs.turns.leave(turn)

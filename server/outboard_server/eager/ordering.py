@@ -7,8 +7,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+from outboard_proto import errors
 from outboard_proto.errors import Error, ResourceExhausted
+from outboard_proto.v1.tensor_pb2 import Failure
 from outboard_server.agenda import Agenda
+from outboard_server.store import as_failure
 
 MAX_FAILURES = 256
 MAX_WAITING_SYNCS = 4096
@@ -84,7 +87,7 @@ class Effects:
         self._numbers = itertools.count()
         self._underway: OrderedDict[int, None] = OrderedDict()
         self._waiting: deque[tuple[int, Callable[[], None]]] = deque()
-        self._failures: dict[tuple[int, str], None] = {}
+        self._failures: dict[int, Failure] = {}
 
     def begin(self) -> int:
         number = next(self._numbers)
@@ -101,15 +104,16 @@ class Effects:
         self._waiting.append((next(self._numbers), then))
         self._notify()
 
-    def report(self, error: Error) -> None:
-        self._failures[error.code, str(error)] = None
+    def report(self, command: int, error: Error) -> None:
+        failure = self._failures.setdefault(as_failure(error).serial, errors.to_wire(error))
+        failure.command = max(failure.command, command)
         if len(self._failures) > MAX_FAILURES:
             del self._failures[next(iter(self._failures))]
 
-    def take_failures(self) -> list[tuple[int, str]]:
-        """The code and message of each since the last call."""
+    def take_failures(self) -> list[Failure]:
+        """Those since the last call."""
         failures, self._failures = self._failures, {}
-        return list(failures)
+        return list(failures.values())
 
     def clear(self) -> None:
         self._waiting.clear()

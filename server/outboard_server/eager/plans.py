@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-
-import cachetools
 
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
@@ -20,21 +17,12 @@ from outboard_server.xla.backend import Backend
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.options import options_for
 
-CACHE_BYTES = 1 << 30
-# Stands for the machine code and mappings of even the smallest executable.
-_ENTRY_BYTES = 256 << 10
-
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Plan:
     executable: Executable
     failure: Callable[[Array], Error | None] | None
     """Reads the last output, if the program checks values."""
-
-    @property
-    def nbytes(self) -> int:
-        # Constants lie in the key's graph, in the optimized program and on the device.
-        return min(CACHE_BYTES, _ENTRY_BYTES + 4 * len(self.executable.optimized_program))
 
 
 class Plans:
@@ -43,12 +31,10 @@ class Plans:
     def __init__(self, compiler: Compiler, backend: Backend) -> None:
         self._compiler = compiler
         self._backend = backend
-        self._cache = cachetools.LRUCache[Hashable, Plan](CACHE_BYTES, lambda plan: plan.nbytes)
-        self._lock = threading.Lock()
 
     def find(self, key: Hashable) -> Plan | None:
-        with self._lock:
-            return self._cache.get(key)
+        found = self._compiler.cache.get(key)
+        return found and Plan(*found)
 
     def make(
         self,
@@ -73,6 +59,5 @@ class Plans:
         )
         reports = program.reports
         plan = Plan(executable, (lambda flags: checks.decode(reports, flags)) if reports else None)
-        with self._lock:
-            self._cache[key] = plan
+        self._compiler.cache.put(key, executable, plan.failure)
         return plan

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from outboard_proto import errors
 from outboard_proto.errors import Error, InvalidArgument
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
@@ -47,13 +46,14 @@ class Runs:
         self.variables = session.host.ops.variables
         self.turns = Turns()
         self.effects = Effects()
-        self.failed_updates: dict[Key, tuple[int, str]] = {}
+        self.failed_updates: dict[Key, Error] = {}
         self.private: set[Key] = set()
         self._objects = objects
         self._store = session.store
         self._launch = session.launcher.launch
         self._random = graphs.RandomStreams()
         self._shortcuts: dict[Hashable, tuple[Executable, Cost, Routine]] = {}
+        self._plans: dict[Hashable, Plan] = {}  # the cache keeps large ones only while in use
         self._routines: dict[Hashable, Routine] = {}
         self._inferred: dict[Hashable, list[TensorType]] = {}
         self._compiling: dict[Hashable, list[Callable[[Plan | Error], None]]] = {}
@@ -98,7 +98,7 @@ class Runs:
                 state = self._random.take(routine.draws)
             for tensor in inputs:
                 if tensor.state is FAILED:
-                    raise errors.from_code(tensor.error.code, str(tensor.error))
+                    raise tensor.error.anew()
             memory = self._choose_memory(operation, routine, inputs)
             types = self._output_types(operation, routine, inputs, memory)
             if routine.op and routine.op.specs_only and memory:
@@ -116,7 +116,7 @@ class Runs:
             return
         is_plain = not (routine.static or routine.reads or routine.has_effects or state is not None)
         shortcut = key if is_plain and len(key) <= _MAX_KEY_BYTES else None
-        execution = Execution(self, routine, memory, state, operation.record, shortcut)
+        execution = Execution(self, id, routine, memory, state, operation.record, shortcut)
         execution.reply_id = id if request.report else None
         execution.submit(inputs, self._store.declare(ids, types))
 
@@ -131,9 +131,9 @@ class Runs:
             count = min(operation.output_count, MAX_OUTPUTS)
         if routine is None:
             if not count:
-                self.effects.report(error)
+                self.effects.report(id, error)
         elif routine.has_effects:
-            Execution(self, routine, None, None).submit([], (), error)
+            Execution(self, id, routine, None, None).submit([], (), error)
         self._store.declare_failed(range(id, id + count), error)
 
     def _routine(self, operation: Operation, key: bytes, input_count: int) -> Routine:
@@ -227,6 +227,8 @@ class Runs:
                 outcome = as_error(routine.name, fault)
             self.session.activity.measure(COMPILE, routine.program_name, started, devices)
             with self.session.lock:
+                if isinstance(outcome, Plan):
+                    _remember(self._plans, key, outcome)
                 for waiter in self._compiling.pop(key, ()):
                     waiter(outcome)
 
@@ -235,15 +237,15 @@ class Runs:
             self.session.background.submit(task)
         self._compiling[key].append(then)
 
-    def report(self, routine: Routine, error: Error) -> None:
+    def report(self, id: int, routine: Routine, error: Error) -> None:
         """An update with no output to fail fails the next read. Call this in its turn."""
-        self.effects.report(error)
+        self.effects.report(id, error)
         for handle in () if routine.output_count else routine.writes:
-            _remember(self.failed_updates, handle.key, (error.code, str(error)))
+            _remember(self.failed_updates, handle.key, error)
 
     def raise_failed_update(self, key: Key) -> None:
         if failure := self.failed_updates.pop(key, None):
-            raise errors.from_code(*failure)
+            raise failure.anew()
 
     def delete(self, handle: Handle) -> None:
         handle.check_writable()
@@ -270,7 +272,7 @@ class Runs:
     def clear(self) -> None:
         for key in self.private:
             self.variables.delete(key)
-        for held in (self._shortcuts, self._routines, self._inferred, self._compiling):
+        for held in (self._plans, self._shortcuts, self._routines, self._inferred, self._compiling):
             held.clear()
         self.turns.clear()
         self.effects.clear()

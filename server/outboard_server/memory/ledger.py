@@ -102,6 +102,8 @@ class Ledger:
         self.device_pools = range(len(capacities) - 1)
         self.tenants: dict[str, Tenant] = {}
         self.accounts: list[Account] = []
+        self.unowned = self._add("old versions", Tenant(""), None)
+        """Pays for what its token has replaced or deleted, and other tokens still read."""
 
     def tenant(self, name: str) -> Tenant:
         if name not in self.tenants:
@@ -135,7 +137,7 @@ class Ledger:
         self.accounts.remove(account)
 
     def hold(self, account: Account, storage: Storage, count: int = 1) -> None:
-        """Of all who hold a storage, the one who has held it longest pays for it."""
+        """The first to hold a storage pays for it. A later holder never inherits the charge."""
         account = account.tenant.estate if account.is_closed else account
         account.holdings[storage] = account.holdings.get(storage, 0) + count
         storage.holders[account] = None
@@ -147,8 +149,25 @@ class Ledger:
         account.holdings[storage] -= count
         if not account.holdings[storage]:
             del account.holdings[storage], storage.holders[account]
-            if storage.payer is account:
-                self._set_payer(storage, next(iter(storage.holders), None))
+            if (payer := storage.payer) is not None and payer not in storage.holders:
+                self._set_payer(storage, self._heir(storage, payer.tenant))
+
+    def _heir(self, storage: Storage, tenant: Tenant) -> Account | None:
+        """A reader's quota had no say in how large the array is, so its job must not fail now."""
+        if any(holder.tenant is tenant for holder in storage.holders):
+            return tenant.estate
+        return self.unowned if storage.holders else None
+
+    def check_hoard(self, tenant: Tenant) -> None:
+        """No quota counts old versions, so a token that keeps too many may attach no more."""
+        held = {each for account in tenant.accounts for each in account.holdings}
+        size = sum(each.type.nbytes for each in held if each.payer is self.unowned)
+        if size > (limit := sum(self.capacities[:-1])):
+            raise ResourceExhausted(
+                f"the token {tenant.name!r} still holds {format_size(size)} of shared arrays that "
+                f"have since been replaced, more than the devices' {format_size(limit)}; free the "
+                "old versions first"
+            )
 
     def set_resident(self, storage: Storage, is_resident: bool) -> None:
         self._count(storage, -1)

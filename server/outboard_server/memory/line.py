@@ -243,9 +243,10 @@ class Line:
                 last_used = now if resident.under_way else resident.last_used
                 yield (is_own, not resident.is_lost, last_used, 0), size, resident
         for account in self._ledger.accounts:
-            for storage in account.holdings if account.stored[pool] else ():
+            for storage in account.holdings:
                 type = storage.type
-                is_here = storage.payer is account and storage.is_resident and type.pool == pool
+                is_here = storage.is_resident and type.pool == pool
+                is_here = is_here and next(iter(storage.holders)) is account  # so only once
                 if is_here and type.nbytes and storage not in spared:
                     users = self._users(storage)
                     last_used = max([storage.last_used, *(user.last_used for user in users)])

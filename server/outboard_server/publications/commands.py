@@ -154,6 +154,8 @@ class PublicationCommands:
         session.check_open()
         unpaid = [storage.type for storage in storages if storage.payer is None]
         demand = space.demand(f"attaching {name!r:.200}", *unpaid)
+        with session.host.pools.lock:
+            session.host.pools.ledger.check_hoard(space.account.tenant)
         space.charge(demand)
         job = store.begin()
         views = [store.hold_for(job, storage.type, storage) for storage in storages]

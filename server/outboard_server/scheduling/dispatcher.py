@@ -87,6 +87,11 @@ class Dispatcher:
         with self._lock:
             return any(turn.party is party for turn in self._bells)
 
+    def charge_running(self) -> None:
+        with self._lock:
+            for queue in self._queues.values():
+                queue.charge_running(time.perf_counter())
+
     def seconds_by_token(self) -> dict[str, float]:
         with self._lock:
             seconds = self._past_seconds.copy()

@@ -94,7 +94,7 @@ class FairQueue:
             session = self._sessions[party] = _Session(token)
         if self.running and all(each.is_overdue(now) for each in self.running):
             # Or it would later owe the newcomer for time in which nobody waited.
-            self._charge_until(self.running[0], now)
+            self.charge_running(now)
             self._advance_clocks(self.running[0].party, now)
         token = session.token
         token.time = max(token.time, self._clock - HEAD_START / party.weight)
@@ -139,6 +139,17 @@ class FairQueue:
         is_gone = not session.running and all(each.party is not turn.party for each in self.waiting)
         if is_gone and session.is_prompt and took >= BRIEF:
             self._just_left = session
+
+    def charge_running(self, now: float) -> None:
+        """Bring the times up to date, though no turn has ended."""
+        timely = [each for each in self.running if not each.is_overdue(now)]
+        if timely:
+            self._charge_until(timely[0], now)
+        elif self.running:
+            since = max(self._charged_until, self.running[0].started or now)
+            for turn in self.running:
+                self._charge(turn.party, max(now - since, 0) / len(self.running))
+            self._charged_until = max(now, since)
 
     def leave(self, party: Party, now: float) -> None:
         for turn in [each for each in self.waiting + self.running if each.party is party]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +25,9 @@ from outboard_server.xla.backend import Backend, aval
 from outboard_server.xla.descriptions import TOKEN, has_open_control_flow, without_sources
 from outboard_server.xla.errors import translate
 from outboard_server.xla.instances import HostCallback, Instance, deferring_failure
+from outboard_server.xla.loader import Footprint, Loader
 
+_uses = itertools.count()
 _COLLECTIVE = re.compile(rb"all-(gather|reduce|to-all)|reduce-scatter|collective-(perm|broad)")
 
 
@@ -38,17 +41,22 @@ class Executable:
         description: Compiled,
         optimized_program: bytes,
         backend: Backend,
+        footprint: Footprint,
         load_again: Callable[[], Instance],
+        loader: Loader | None,
     ) -> None:
+        """With no `loader` it is never unloaded, since `load_again` would compile it again."""
         self.callbacks = list(map(callback_sites.from_wire, facts.callbacks))
         self.has_control_flow = facts.has_control_flow and has_open_control_flow(optimized_program)
         """Of the kind that lets its inputs decide how long it runs."""
         self.description = description
         self.optimized_program = optimized_program
-        self._loaded = instance.loaded
+        self.size = len(optimized_program)
+        """What a session that holds it is charged: its instructions and its constants."""
+        self.host_bytes = footprint.bytes + 2 * self.size
+        self.last_used = next(_uses)
         self._idle_instances = [instance]
-        # It holds a whole copy of the program, which only host callbacks ever need.
-        self._load_again = load_again if self.callbacks else None
+        self._load_again, self._loader = load_again, loader
         self._backend = backend
         self._devices = tuple(map(backend.device, description.device_ids))
         self.is_sharded = len(self._devices) > 1
@@ -80,6 +88,29 @@ class Executable:
             if type.spec == TOKEN
         ]
         self._handlers = self._result_handlers()
+        self._offer_to_unload()
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._idle_instances)
+
+    def unload(self) -> None:
+        """Executions that are under way keep their instances."""
+        self._idle_instances.clear()
+
+    def _offer_to_unload(self) -> None:
+        if self._loader is not None:
+            self._loader.may_unload(self)
+
+    def _instance(self) -> Instance:
+        """Without callbacks, all executions share one."""
+        self.last_used = next(_uses)
+        try:
+            return self._idle_instances[0]
+        except IndexError:
+            self._idle_instances.append(instance := self._load_again())
+            self._offer_to_unload()
+            return instance
 
     def _result_handlers(self) -> list[Any] | None:
         """jit's own way to wrap results: three times as fast as taking them apart."""
@@ -100,7 +131,7 @@ class Executable:
 
     def cost_analysis(self) -> dict[str, properties.Value]:
         try:
-            return dict(self._loaded.cost_analysis())
+            return dict(self._instance().loaded.cost_analysis())
         except Exception as error:
             raise translate(error) from None
 
@@ -122,44 +153,45 @@ class Executable:
     def run(self, buffers: list[Buffer]) -> list[Buffer]:
         """Dispatch, device by device. Small CPU programs and host callbacks run in this call."""
         try:
-            return self._outputs(self._loaded.execute_sharded(self._arguments(buffers)))
+            return self._outputs(self._instance().loaded.execute_sharded(self._arguments(buffers)))
         except Exception as error:
             raise translate(error) from None
 
     def run_tracked(self, buffers: list[Buffer]) -> tuple[list[Buffer], Callable[[], None]]:
         """As `run`, with a function that blocks until the program has ended."""
-        return self._run_tracked(self._loaded, buffers)
+        return self._run_tracked(self._instance(), buffers)
 
     def run_with_callbacks(self, buffers: list[Buffer], callback: HostCallback) -> list[Buffer]:
         """Block until the program has ended."""
+        self.last_used = next(_uses)
         try:
             instance = self._idle_instances.pop()
         except IndexError:
-            assert self._load_again is not None
             instance = self._load_again()
         is_idle = not self.is_sharded  # after a failure, other devices may still be running
         guard = deferring_failure if self._devices_wait_for_callbacks else contextlib.nullcontext
         try:
             with callback_runs.running(), guard(callback) as guarded, instance.calling(guarded):
-                outputs, wait = self._run_tracked(instance.loaded, buffers)
+                outputs, wait = self._run_tracked(instance, buffers)
                 wait()
             is_idle = True
         finally:
             if is_idle:
                 self._idle_instances.append(instance)
+                self._offer_to_unload()
         return outputs
 
     def _run_tracked(
-        self, loaded: Any, buffers: list[Buffer]
+        self, instance: Instance, buffers: list[Buffer]
     ) -> tuple[list[Buffer], Callable[[], None]]:
         try:
-            results = loaded.execute_sharded(self._arguments(buffers), with_tokens=True)
+            results = instance.loaded.execute_sharded(self._arguments(buffers), with_tokens=True)
             token = results.consume_token()
             outputs = self._outputs(results)
         except Exception as error:
             raise translate(error) from None
 
-        def wait() -> None:
+        def wait(_: Instance = instance) -> None:  # its mappings count until then
             try:
                 token.block_until_ready()
             except Exception as error:
