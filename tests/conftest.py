@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import detours
-from outboard_proto import lanes
+from outboard_proto import transports
 from servers import TRANSPORT, Server, eventually
 
 # This process's own JAX is the reference, and must leave a GPU to the servers.
@@ -20,7 +20,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.2")  # several of the
 os.environ["grpc_proxy"] = ""  # noqa: SIM112
 
 os.environ["OUTBOARD_TRANSPORT"] = TRANSPORT
-if TRANSPORT in lanes.NAMES:
+if TRANSPORT in transports.NAMES:
     detours.install()
 
 # A run in the background inherits an ignored SIGINT, and would pass that on to its programs.

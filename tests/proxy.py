@@ -16,7 +16,7 @@ import threading
 import time
 
 import detours
-from outboard_proto import addresses, lanes
+from outboard_proto import addresses, transports
 
 _READ_BYTES = 256 << 10
 _QUEUED_READS = 64  # in each direction; a sender that outruns them is held back, as by a network
@@ -307,9 +307,9 @@ class _SharedBytes:
 
     def weigh(self, data):
         size, unread = len(data), self._unread + data
-        while self._offset + lanes.HEADER.size <= len(unread):
-            message, shared, slot = lanes.HEADER.unpack_from(unread, self._offset)
-            self._offset += lanes.HEADER.size + message + (0 if slot else shared)
+        while self._offset + transports.HEADER.size <= len(unread):
+            message, shared, slot = transports.HEADER.unpack_from(unread, self._offset)
+            self._offset += transports.HEADER.size + message + (0 if slot else shared)
             size += shared if slot else 0
         self._unread, self._offset = unread[self._offset :], max(self._offset - len(unread), 0)
         return size

@@ -18,7 +18,7 @@ import pytest
 
 import detours
 from outboard.wire.channel import Channel
-from outboard_proto import addresses, lanes
+from outboard_proto import addresses, transports
 from outboard_proto.v1.admin_pb2 import (
     CreateTokenRequest,
     CreateTokenResponse,
@@ -32,7 +32,7 @@ from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 PLATFORM = os.environ.get("OUTBOARD_TEST_PLATFORM", "cpu")
 SERVER_PYTHON = os.environ.get("OUTBOARD_TEST_SERVER_PYTHON", sys.executable)
 TRANSPORT = os.environ.get("OUTBOARD_TEST_TRANSPORT", "auto")
-LANES = lanes.NAMES if sys.platform == "linux" else ("tcp",)
+LANES = transports.NAMES if sys.platform == "linux" else ("tcp",)
 OUTBOARD = [sys.executable, "-m", "outboard"]
 REPOSITORY = Path(__file__).parents[1]
 
@@ -48,7 +48,7 @@ def environment(**overrides):
 def _program(code, variables):
     """The code, and its environment. One that must take a lane past a proxy is given a detour."""
     code, address = textwrap.dedent(code), str(variables.get("OUTBOARD_ADDRESS"))
-    is_forced = variables.get("OUTBOARD_TRANSPORT", TRANSPORT) in lanes.NAMES
+    is_forced = variables.get("OUTBOARD_TRANSPORT", TRANSPORT) in transports.NAMES
     if is_forced and any(f":{port}" in address for port in detours.PORTS):
         return detours.PRELUDE + code, {"PYTHONPATH": search_path(REPOSITORY / "tests")} | variables
     return code, variables

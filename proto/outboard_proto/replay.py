@@ -1,8 +1,8 @@
-"""What each end remembers, so that a broken link loses nothing and repeats nothing.
+"""What each end remembers, so that a broken connection loses nothing and repeats nothing.
 
-A sender keeps each frame until the other end acknowledges it. On a new link each end says how much
-has arrived, and the other sends the rest again. Batches are counted in commands, and replies in
-frames. Nothing here does I/O or takes a lock.
+A sender keeps each frame until the other end acknowledges it. On a new connection each end says how
+much has arrived, and the other sends the rest again. Batches are counted in commands, and replies
+in frames. Nothing here does I/O or takes a lock.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ Kept = TypeVar("Kept", bound=RawFrame)
 
 REPLAY_BYTES = 32 << 20
 """A sender waits while this much is unacknowledged. It fills 1 Gbit/s at 200 ms."""
-RECEIPT_BYTES = 8 << 20
+REPLY_ACK_BYTES = 8 << 20
 FRAME_OVERHEAD = 256
 """What a frame counts beyond its length, so that tiny ones are bounded too."""
-VERDICT_KEY = "outboard-verdict"
+CLOSE_REASON_KEY = "outboard-verdict"
 """The trailer that tells the server's own ending of a gRPC call from the network's."""
 
 
@@ -71,10 +71,10 @@ class Replay(Generic[Kept]):
         self.acknowledge(self.end)
 
 
-class Receipts:
+class Acks:
     """Counts the frames of replies that a client has had, and knows when to say so."""
 
-    def __init__(self, every: int = RECEIPT_BYTES) -> None:
+    def __init__(self, every: int = REPLY_ACK_BYTES) -> None:
         self.count = 0
         self._every = every
         self._unreported = 0
@@ -94,7 +94,7 @@ class Receipts:
 
 
 class Backlog:
-    """Batches that a server has read ahead of their turn, to get at the receipts behind them.
+    """Batches that a server has read ahead of their turn, to get at the acks behind them.
 
     They are all unacknowledged, so a client that keeps to its `Replay` never overfills this.
     """

@@ -1,4 +1,4 @@
-"""When a link's reader looks for a message for a moment, before it goes to sleep.
+"""When a connection's reader looks for a message for a moment, before it goes to sleep.
 
 Waking a sleeping core takes longer than the rest of a small round trip. But looking is a waste
 where the other end is far or idle, and a harm where other threads want the core or the GIL.

@@ -16,9 +16,9 @@ from outboard_proto.v1.status_pb2 import SessionStatus
 from outboard_server.access.rights import Token
 from outboard_server.monitoring.logs import session_fields
 from outboard_server.session import Session
-from outboard_server.wire.link import Link
-from outboard_server.wire.replies import ReplyStream
-from outboard_server.wire.tether import Tether
+from outboard_server.transport.connection import Connection as ClientConnection
+from outboard_server.transport.replies import ReplyStream
+from outboard_server.transport.resumable_stream import ResumableStream
 
 if TYPE_CHECKING:
     from outboard_server.host import Host
@@ -40,7 +40,7 @@ class Connection:
         hello: Hello,
         token: Token,
         host: Host,
-        link: Link,
+        link: ClientConnection,
         on_end: Callable[[Connection], None],
     ) -> None:
         self._grace = host.settings.resume_grace
@@ -50,8 +50,8 @@ class Connection:
         self._on_end = on_end
         self._client = processes.if_visible(hello.process)
         self._wait_is_over = threading.Event()
-        self.tether = Tether(link, bool(self.secret), self._note_loss, self.end)
-        self._replies = ReplyStream(self.tether.send)
+        self.stream = ResumableStream(link, bool(self.secret), self._note_loss, self.end)
+        self._replies = ReplyStream(self.stream.send)
         self._unreported_commands = self._unreported_bytes = 0
         self.session = Session(id, hello, token, host, self._replies, self.fault)
 
@@ -76,27 +76,27 @@ class Connection:
                         process=processes.this_process(),
                     )
                 )
-            self.tether.begin(welcome)
+            self.stream.begin(welcome)
             threading.Thread(target=self._serve, name="outboard-session", daemon=True).start()
         except Exception as error:
             self._end_for(error)
             self.has_stopped.set()
 
-    def resume(self, link: Link, request: Resume) -> None:
+    def resume(self, link: ClientConnection, request: Resume) -> None:
         """Blocks while the client does not read what it has missed."""
         try:
-            if self.tether.resume(link, request):
+            if self.stream.resume(link, request):
                 return
         except Error as error:
             self.end(error)
-        if self.tether.is_over:
-            link.end(self.tether.verdict)
+        if self.stream.is_over:
+            link.end(self.stream.close_reason)
         else:
             link.drop()
 
     def end(self, reason: Error | None) -> None:
         """With no reason, the client wished it or is no more. Never blocks."""
-        if self.tether.end(reason):
+        if self.stream.end(reason):
             self._wait_is_over.set()
             self.session.interrupt()
             self._on_end(self)
@@ -113,13 +113,13 @@ class Connection:
 
     def status(self) -> SessionStatus:
         status = self.session.status()
-        status.transport = self.tether.latest.transport
+        status.transport = self.stream.latest.transport_name
         return status
 
     def _serve(self) -> None:
         try:
             self.session.backend.isolate_thread()
-            while arrival := self.tether.receive(self._place):
+            while arrival := self.stream.receive(self._place):
                 self._take(*arrival)
                 del arrival  # or an idle session would keep its last frame
         except Exception as error:

@@ -16,9 +16,9 @@ from outboard_server.eager import SharedOps
 from outboard_server.memory.pools import Pools
 from outboard_server.monitoring.meters import Meters
 from outboard_server.process.vitals import Vitals
-from outboard_server.roster import Roster
 from outboard_server.scheduling.dispatcher import Dispatcher
 from outboard_server.settings import Settings
+from outboard_server.transport.registry import SessionRegistry
 from outboard_server.xla.backend import Backend
 
 
@@ -35,7 +35,7 @@ class Host:
         self.dispatcher = Dispatcher(backend.devices, runs_in_order=backend.platform != "cpu")
         self.ops = SharedOps(self)
         self.vitals = Vitals(self)
-        self.roster = Roster(self)
+        self.registry = SessionRegistry(self)
         self.evictor = Evictor(self)
         self.enforcer = Enforcer(self)
         self.refusals = refusals
@@ -45,7 +45,7 @@ class Host:
 
     def status(self) -> ServerStatus:
         """Of every session, whatever its token."""
-        sessions, executions = self.roster.status()
+        sessions, executions = self.registry.status()
         pools, tokens = self.pools.status(), self._token_status()
         return ServerStatus(
             instance=self._instance,

@@ -23,10 +23,10 @@ from outboard_server.host import Host
 from outboard_server.monitoring import grpc_health
 from outboard_server.monitoring.monitor import Monitor
 from outboard_server.process.stopping import finish
-from outboard_server.roster import MAX_SESSIONS
 from outboard_server.settings import Settings
-from outboard_server.wire import listening, service
-from outboard_server.wire.lane_doors import LaneDoors
+from outboard_server.transport import grpc_listener, service
+from outboard_server.transport.registry import MAX_SESSIONS
+from outboard_server.transport.socket_listeners import SocketListeners
 from outboard_server.xla.backend import open_backend
 from outboard_server.xla.ffi import load_handlers
 
@@ -58,19 +58,21 @@ def running(
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS, "outboard-session"),
         interceptors=[check],
-        options=listening.options(settings),
+        options=grpc_listener.options(settings),
         maximum_concurrent_rpcs=_WORKERS,
     )
     with _explaining(f"listen on {settings.listen}"):
-        bound = listening.bind(server, settings.listen, certificates)
+        bound = grpc_listener.bind(server, settings.listen, certificates)
     with _explaining(f"listen on port {settings.tcp_port}, the --tcp-port"):
-        doors = LaneDoors(bound, settings.tcp_port, certificates) if settings.lanes else None
+        listeners = (
+            SocketListeners(bound, settings.tcp_port, certificates) if settings.lanes else None
+        )
     advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates, address_file)
     backend = open_backend(settings.platform, settings.cpu_devices)
     host = Host(backend, settings, tokens, check.refusals)
     for source in settings.ffi:
         load_handlers(source, host.backend.platform)
-    server.add_generic_rpc_handlers([service.handlers(host, doors), monitor.service.handlers()])
+    server.add_generic_rpc_handlers([service.handlers(host, listeners), monitor.service.handlers()])
     services = [rpc.SERVICE, grpc_health.SERVICE, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
     devices = host.backend.description.devices
@@ -80,8 +82,8 @@ def running(
     with contextlib.ExitStack() as stack:
         stack.callback(finish, host.compiler.close)
         stack.callback(lambda: server.stop(_FLUSH_SECONDS).wait(timeout=1))
-        if doors is not None:
-            stack.callback(doors.close)
+        if listeners is not None:
+            stack.callback(listeners.close)
         stack.callback(advertisement.withdraw)
         with _explaining(f"write the address file {settings.address_file}"):
             monitor.report_on(host, advertisement.publish)

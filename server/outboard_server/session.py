@@ -24,7 +24,7 @@ from outboard_server.eager import OpCommands
 from outboard_server.launcher import Launcher
 from outboard_server.memory.space import Space
 from outboard_server.monitoring.activity import Activity
-from outboard_server.wire.replies import ReplyStream
+from outboard_server.transport.replies import ReplyStream
 
 if TYPE_CHECKING:
     from outboard_server.host import Host

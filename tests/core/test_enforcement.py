@@ -16,7 +16,7 @@ def test_a_running_session_gets_the_weight_that_another_server_wrote(tmp_path):
     party = Dispatcher([0], runs_in_order=True).join("alice", 1)
     session = mock.Mock(token=entry.token, closed=False, launcher=mock.Mock(party=party))
     host = mock.MagicMock(tokens=book, pools=mock.MagicMock(lock=threading.Lock()))
-    host.roster.sessions.return_value = [session]
+    host.registry.sessions.return_value = [session]
     enforcer = Enforcer(host)
     TokenBook(tmp_path).edit("alice", lambda token: dataclasses.replace(token, weight=3))
     enforcer.catch_up()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outboard_proto import errors, framing, lanes
+from outboard_proto import errors, framing, transports
 from outboard_proto.framing import CHUNK_BYTES
 from outboard_proto.v1.outboard_pb2 import Batch, Command
 
@@ -21,10 +21,12 @@ def joined(name):
     """The client's end and the server's."""
     ends = socket.socketpair()
     if name == "tcp":
-        return [lanes.Lane(end) for end in ends]
+        return [transports.SocketTransport(end) for end in ends]
     with os.fdopen(os.memfd_create("test"), "wb") as segment:
-        segment.truncate(lanes.SEGMENT_BYTES)
-        return [lanes.SharedLane(end, segment.fileno(), end is ends[1]) for end in ends]
+        segment.truncate(transports.SEGMENT_BYTES)
+        return [
+            transports.SharedMemoryTransport(end, segment.fileno(), end is ends[1]) for end in ends
+        ]
 
 
 def chunk(id, data):
@@ -32,7 +34,7 @@ def chunk(id, data):
 
 
 @settings(max_examples=30)
-@given(sizes=st.lists(st.tuples(SIZES, SIZES), max_size=2 * lanes.SLOTS))
+@given(sizes=st.lists(st.tuples(SIZES, SIZES), max_size=2 * transports.SLOTS))
 def test_frames_of_any_size_cross_both_ways(lane, sizes):
     sent = [
         (Batch(hello={"name": "n" * message}), NOISE[index : index + data])
@@ -48,11 +50,11 @@ def test_frames_of_any_size_cross_both_ways(lane, sizes):
 
 def test_more_chunks_than_slots_arrive_and_never_change(lane):
     client, server = joined(lane)
-    pieces = [NOISE[start : start + 20_000] for start in range(lanes.SLOTS + 1)] * 2
+    pieces = [NOISE[start : start + 20_000] for start in range(transports.SLOTS + 1)] * 2
     with ThreadPoolExecutor(1) as pool:
         writes = [pool.submit(client.send, chunk(1, piece)) for piece in pieces]
         if lane == "local":
-            writes[lanes.SLOTS].result()  # which found no slot
+            writes[transports.SLOTS].result()  # which found no slot
         assert [server.receive().read() for _ in pieces] == pieces
 
 
@@ -79,7 +81,7 @@ def test_a_chunk_is_received_in_its_final_place(lane):
     [
         ((0xFFFFFFFF, 0, 0), errors.ResourceExhausted),
         ((1, framing.MAX_FRAME_BYTES, 0), errors.ResourceExhausted),
-        ((0, 1, lanes.SLOTS + 1), errors.InvalidArgument),  # one of the server's own
+        ((0, 1, transports.SLOTS + 1), errors.InvalidArgument),  # one of the server's own
         ((0, 1, 0xFFFFFFFF), errors.InvalidArgument),
         ((0, CHUNK_BYTES + 1, 1), errors.InvalidArgument),
         ((5, 0, 0), ConnectionError),
@@ -88,7 +90,7 @@ def test_a_chunk_is_received_in_its_final_place(lane):
 )
 def test_bad_and_unfinished_records(lane, header, error):
     client, server = joined(lane)
-    client.write([lanes.HEADER.pack(*header), b"ab"])
+    client.write([transports.HEADER.pack(*header), b"ab"])
     del client
     with pytest.raises(error):
         server.receive()

@@ -11,7 +11,7 @@ import pytest
 import detours
 import outboard
 from outboard.wire import lane_dialing
-from outboard_proto import lanes
+from outboard_proto import transports
 from outboard_proto.replay import REPLAY_BYTES
 from processes import device_process
 from proxy import Proxy
@@ -140,7 +140,7 @@ def test_the_last_word_arrives_and_nothing_stays_open(tls_server, lane):
 def test_a_bad_record_ends_only_its_session(server, lane):
     with outboard.connect(server.address) as good, outboard.connect(server.address) as bad:
         bad.sync()
-        bad._stream._tether._link._lane.write([lanes.HEADER.pack(0, 1, 99)])
+        bad._stream._tether._link._lane.write([transports.HEADER.pack(0, 1, 99)])
         with pytest.raises(outboard.InvalidArgument, match="slot 99"):
             works(bad)
         assert works(good)

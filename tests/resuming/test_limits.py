@@ -10,7 +10,7 @@ import pytest
 from outboard.wire.batches import MAX_COMMAND_BYTES
 from outboard.wire.stream import CommandStream
 from outboard_proto import errors, framing
-from outboard_proto.replay import VERDICT_KEY
+from outboard_proto.replay import CLOSE_REASON_KEY
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies
 from servers import eventually
@@ -60,7 +60,7 @@ def test_a_client_that_does_not_read_is_evicted_all_the_same(server, can_resume)
         assert server.session(id) is None
         with pytest.raises(grpc.RpcError, match="read your replies"):
             list(call)
-        assert VERDICT_KEY in dict(call.trailing_metadata())
+        assert CLOSE_REASON_KEY in dict(call.trailing_metadata())
 
 
 def test_a_message_past_the_limit_is_refused(server):

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from outboard.wire.patience import LONGEST_PAUSE_SECONDS, Backoff
 from outboard_proto import errors, processes
-from outboard_proto.replay import FRAME_OVERHEAD, Backlog, Receipts, Replay
+from outboard_proto.replay import FRAME_OVERHEAD, Acks, Backlog, Replay
 from outboard_proto.v1.outboard_pb2 import Process
 from servers import eventually
 
@@ -26,7 +26,7 @@ class Conversation(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.batches, self.replies = Replay(LIMIT), Replay(LIMIT)
-        self.backlog, self.receipts = Backlog(LIMIT), Receipts(LIMIT // 4)
+        self.backlog, self.receipts = Backlog(LIMIT), Acks(LIMIT // 4)
         self.up, self.down = deque(), deque()
         self.names = itertools.count()
         self.batches_sent, self.replies_sent, self.taken, self.delivered = [], [], [], []

@@ -17,7 +17,7 @@ from outboard_server.access.authentication import TokenCheck
 from outboard_server.access.certificates import Certificates
 from outboard_server.access.tokens import TokenBook
 from outboard_server.settings import Settings
-from outboard_server.wire import listening
+from outboard_server.transport import grpc_listener
 
 
 @dataclasses.dataclass
@@ -70,10 +70,10 @@ def door(tmp_path, monkeypatch):
             stack.enter_context(ThreadPoolExecutor(4)),
             [grpc.method_handlers_generic_handler(rpc.SERVICE, methods)],
             interceptors=[TokenCheck(TokenBook(credentials))],
-            options=listening.options(settings),
+            options=grpc_listener.options(settings),
         )
         certificates = Certificates(settings) if settings.uses_tls else None
-        bound = listening.bind(server, settings.listen, certificates)
+        bound = grpc_listener.bind(server, settings.listen, certificates)
         server.start()
         stack.callback(lambda: server.stop(None).wait())
         advertisement = Advertisement(settings, bound, "s3cret", certificates, AddressFile(file))

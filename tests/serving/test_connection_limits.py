@@ -9,7 +9,7 @@ import pytest
 from outboard.wire.channel import Channel
 from outboard.wire.link import LinkEnded
 from outboard_proto import addresses, errors
-from outboard_server.wire import listening
+from outboard_server.transport import grpc_listener
 from proxy import Proxy
 from servers import eventually
 
@@ -52,7 +52,7 @@ def is_open(server):
 
 
 def test_unfinished_handshakes_are_closed(door, monkeypatch):
-    monkeypatch.setattr(listening, "HANDSHAKE_SECONDS", 1)
+    monkeypatch.setattr(grpc_listener, "HANDSHAKE_SECONDS", 1)
     plain, encrypted = door(), door(tls=True)
     waiting = [connect(plain), connect(encrypted), connect(encrypted), connect(encrypted, tls=True)]
     waiting[2].sendall(b"\x16\3\1\2\0\1")  # the start of a ClientHello
@@ -62,14 +62,14 @@ def test_unfinished_handshakes_are_closed(door, monkeypatch):
 
 
 def test_a_connection_that_makes_no_call_is_closed(door, monkeypatch):
-    monkeypatch.setattr(listening, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(grpc_listener, "IDLE_SECONDS", 0.2)
     connection = connect(door())
     connection.sendall(GREETING + SETTINGS_SEEN)
     assert any(kind == 7 and b"idle" in said for kind, said in list(frames(connection)))
 
 
 def test_an_old_connection_is_closed_unless_it_carries_a_session(door, monkeypatch):
-    monkeypatch.setattr(listening, "AGE_SECONDS", 0.2)
+    monkeypatch.setattr(grpc_listener, "AGE_SECONDS", 0.2)
     server = door()
     with contextlib.closing(Channel(server.address)) as channel:
         session = channel.open_session()
@@ -86,7 +86,7 @@ def test_an_old_connection_is_closed_unless_it_carries_a_session(door, monkeypat
 
 @pytest.mark.parametrize("tls", [False, True])
 def test_the_number_is_bounded_and_failed_handshakes_give_their_places_back(door, monkeypatch, tls):
-    monkeypatch.setattr(listening, "MAX_CONNECTIONS", 3)
+    monkeypatch.setattr(grpc_listener, "MAX_CONNECTIONS", 3)
     server = door(tls=tls)
     for garbage in [b"", b"GET / HTTP/1.1\r\n\r\n" * 2] * 2:
         crowd = [connect(server) for _ in range(6)]
@@ -100,7 +100,7 @@ def test_the_number_is_bounded_and_failed_handshakes_give_their_places_back(door
 
 
 def test_a_silent_client_is_dropped_soon_only_if_it_could_resume(door, monkeypatch):
-    monkeypatch.setattr(listening, "PING_SECONDS", 0.2)
+    monkeypatch.setattr(grpc_listener, "PING_SECONDS", 0.2)
     patient, quick = door(resume_grace=0), door()
     with Proxy(patient.address.with_secret()) as kept, Proxy(quick.address.with_secret()) as lost:
         channels = [Channel(addresses.parse(proxy.address)) for proxy in (kept, lost)]

@@ -20,7 +20,7 @@ from outboard.eager.session import Session
 from outboard.wire import endpoint, lane_dialing
 from outboard.wire.link import LinkEnded
 from outboard.wire.naming import session_name
-from outboard_proto import errors, framing, lanes, versions
+from outboard_proto import errors, framing, transports, versions
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.outboard_pb2 import Batch, Hello, Replies
 from outboard_proto.v1.status_pb2 import SessionStatus
@@ -75,7 +75,7 @@ class Workout:
         channel, obstacles = self._approach.channel, {}
         hello = Hello(protocol_version=versions.PROTOCOL, name=session_name())
         with (
-            contextlib.closing(channel.open_session(lanes.NAMES)) as call,
+            contextlib.closing(channel.open_session(transports.NAMES)) as call,
             contextlib.closing(call.read()) as frames,
         ):
             call.write(framing.encode(Batch(hello=hello)))
@@ -83,7 +83,7 @@ class Workout:
                 offer = framing.decode(Replies, next(frames))[0].welcome.lanes
             except LinkEnded as ending:
                 raise channel.explain(ending, is_session=True) from None
-            for name in lanes.NAMES:
+            for name in transports.NAMES:
                 try:
                     lane_dialing.open_lane(channel, offer, [name]).shut()
                 except errors.Unavailable as obstacle:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from outboard_proto import errors, framing
-from outboard_proto.replay import Receipts
+from outboard_proto.replay import Acks
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Empty
 from outboard_proto.v1.transfers_pb2 import Fail
 
@@ -43,7 +43,7 @@ class OpenBatch:
         self.end += 1
         self.is_full = self.end >= self._limit or self._size >= framing.CHUNK_BYTES
 
-    def encode(self, receipts: Receipts) -> bytes:
+    def encode(self, receipts: Acks) -> bytes:
         """Empty if there is nothing to send."""
         if self._released:
             self.add(Command(nothing=Empty()))

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 
 from outboard.wire.channel import Channel
 from outboard.wire.routes import Route, open_sockets, plain_ip
-from outboard_proto import addresses, lanes
+from outboard_proto import addresses, transports
 from outboard_proto.errors import Unavailable
-from outboard_proto.lanes import EncryptedLane, Lane, SharedLane
+from outboard_proto.transports import SharedMemoryTransport, SocketTransport, TlsTransport
 from outboard_proto.v1.outboard_pb2 import LaneOffer
 
 SECONDS = 4
 """For each step."""
 
 
-def open_lane(channel: Channel, offer: LaneOffer, wanted: Sequence[str]) -> Lane:
+def open_lane(channel: Channel, offer: LaneOffer, wanted: Sequence[str]) -> SocketTransport:
     """The first of those wanted that works. Otherwise, raises why the last does not."""
     trouble = "the server does not offer it"
     for name in wanted:
@@ -53,7 +53,7 @@ def direct_ends(route: Route, offer: LaneOffer) -> tuple[str, str]:
     raise Unavailable("a proxy, a tunnel or address translation lies on the way to the server")
 
 
-def _open_tcp(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -> Lane:
+def _open_tcp(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -> SocketTransport:
     _, host = direct_ends(channel.route, offer)
     try:
         connection = socket.create_connection((host, offer.tcp_port), SECONDS)
@@ -62,18 +62,18 @@ def _open_tcp(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -
             f"cannot reach its port {offer.tcp_port} ({error.strerror or error}); a firewall must "
             "let through the server's --tcp-port"
         ) from None
-    lanes.tune(stack.enter_context(connection))
+    transports.tune(stack.enter_context(connection))
     if (trust := channel.trust) is not None:
         encrypted = trust.context().wrap_socket(connection, server_hostname=trust.name)
         connection = stack.enter_context(encrypted)
     connection.sendall(offer.tickets["tcp"])
-    _check(lanes.read_secret(connection), offer)
-    return Lane(connection) if trust is None else EncryptedLane(encrypted)
+    _check(transports.read_secret(connection), offer)
+    return SocketTransport(connection) if trust is None else TlsTransport(encrypted)
 
 
-def _open_local(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -> Lane:
+def _open_local(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -> SocketTransport:
     # A proxy's Unix socket has no such sibling.
-    name = channel.route.end.path + lanes.SIBLING_SUFFIX
+    name = channel.route.end.path + transports.SIBLING_SUFFIX
     if not channel.route.end.path:
         own, server = map(plain_ip, direct_ends(channel.route, offer))
         if own != server and not server.is_loopback:
@@ -87,10 +87,10 @@ def _open_local(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack)
         shown = name.replace("\0", "@")
         raise Unavailable(f"cannot reach its socket {shown} ({error.strerror or error})") from None
     connection.sendall(offer.tickets["local"])
-    proof, segments, *_ = socket.recv_fds(connection, lanes.SECRET_BYTES, 1)
+    proof, segments, *_ = socket.recv_fds(connection, transports.SECRET_BYTES, 1)
     try:
         _check(proof if segments else b"", offer)
-        return SharedLane(connection, segments[0], is_server=False)
+        return SharedMemoryTransport(connection, segments[0], is_server=False)
     finally:
         for segment in segments:
             os.close(segment)

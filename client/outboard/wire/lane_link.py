@@ -16,10 +16,10 @@ from outboard.wire import lane_dialing
 from outboard.wire.endpoint import TRANSPORT_VARIABLE
 from outboard.wire.grpc_link import GrpcLink
 from outboard.wire.link import LinkEnded
-from outboard_proto import errors, framing, lanes
+from outboard_proto import errors, framing, transports
 from outboard_proto.addresses import Address
 from outboard_proto.framing import Placer, RawFrame
-from outboard_proto.lanes import Lane
+from outboard_proto.transports import SocketTransport
 from outboard_proto.v1.outboard_pb2 import LaneOffer, Replies
 
 _log = logging.getLogger("outboard")
@@ -31,9 +31,9 @@ LAST_WORD_SECONDS = 0.5
 class LaneLink(GrpcLink):
     def __init__(self, address: Address, transport: str) -> None:
         self._is_forced = transport != "auto"
-        self._wanted: Sequence[str] = [transport] if self._is_forced else lanes.NAMES
+        self._wanted: Sequence[str] = [transport] if self._is_forced else transports.NAMES
         super().__init__(address, self._wanted)
-        self._lane: Lane | None = None
+        self._lane: SocketTransport | None = None
         self._is_over = False
         self._writing = threading.Lock()
         self._outcome: SimpleQueue[str] = SimpleQueue()  # why there is no lane, or empty
@@ -52,7 +52,7 @@ class LaneLink(GrpcLink):
                 return
             is_large = len(frame) > lane.largest_frame
             try:
-                lane.send(lanes.SWITCH if is_large else frame)
+                lane.send(transports.SWITCH if is_large else frame)
             except OSError:
                 lane.shut()
                 return
@@ -66,7 +66,7 @@ class LaneLink(GrpcLink):
             welcome = next(frames)
             self._start_moving(framing.decode(Replies, welcome)[0].welcome.lanes)
             yield welcome
-            while (frame := next(frames)) != lanes.SWITCH:
+            while (frame := next(frames)) != transports.SWITCH:
                 yield frame
             is_watched = True
             self._to_watch.put(frames)
@@ -121,7 +121,7 @@ class LaneLink(GrpcLink):
             with contextlib.suppress(OSError):
                 while True:
                     item = lane.receive(place)
-                    if item == lanes.SWITCH:
+                    if item == transports.SWITCH:
                         item = self._from_call.get()
                     if isinstance(item, Exception):
                         raise item
@@ -156,10 +156,10 @@ class LaneLink(GrpcLink):
                 self._from_call.put(ending.with_traceback(None))
                 self._shut_lane()
 
-    def _switch(self, lane: Lane) -> None:
+    def _switch(self, lane: SocketTransport) -> None:
         with self._writing:
             self._lane = lane
             if self._is_over:
                 self._lane = None
             else:
-                super().write(lanes.SWITCH)
+                super().write(transports.SWITCH)

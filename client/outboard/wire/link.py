@@ -7,7 +7,7 @@ from typing import Protocol
 
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
-from outboard_proto.replay import VERDICT_KEY
+from outboard_proto.replay import CLOSE_REASON_KEY
 
 
 class LinkEnded(Exception):
@@ -16,7 +16,7 @@ class LinkEnded(Exception):
     def __init__(self, code: int, details: str, trailers: Mapping[str, str] | None = None) -> None:
         super().__init__(code, details)
         self.code, self.details, self.trailers = code, details, trailers or {}
-        self.is_verdict = VERDICT_KEY in self.trailers
+        self.closes_session = CLOSE_REASON_KEY in self.trailers
 
     @property
     def cause(self) -> str:

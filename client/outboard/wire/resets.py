@@ -20,7 +20,7 @@ _LARGE_BYTES = 1000 << 10  # with the hello before it, that may pass nginx's lim
 
 def is_reset(ending: LinkEnded) -> bool:
     """gRPC reports RST_STREAM as INTERNAL, and a broken connection as UNAVAILABLE."""
-    return ending.code == errors.Internal.code and not ending.is_verdict
+    return ending.code == errors.Internal.code and not ending.closes_session
 
 
 class Resets:

@@ -22,7 +22,7 @@ from outboard.wire.proving import Unproven
 from outboard_proto import errors, framing, processes
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
-from outboard_proto.replay import Receipts, Replay
+from outboard_proto.replay import Acks, Replay
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.outboard_pb2 import Batch, Hello, Process, Replies, Resume, Welcome
 
@@ -47,7 +47,7 @@ class Tether:
         place: Placer,
         ring: Callable[[], None],
     ) -> None:
-        self.receipts = Receipts()
+        self.receipts = Acks()
         self.needs_tending = False
         self.is_settled = threading.Event()
         """Clear while it is connecting."""
@@ -140,7 +140,7 @@ class Tether:
         if self._is_being_read:
             self._say_goodbye()
             ending = self._await_ending(GOODBYE_SECONDS)
-            self._owes_goodbye &= not (isinstance(ending, LinkEnded) and ending.is_verdict)
+            self._owes_goodbye &= not (isinstance(ending, LinkEnded) and ending.closes_session)
         self._deliver = lambda replies, data: None
         self._place = lambda message, size: None
         self._replay.clear()
@@ -163,7 +163,7 @@ class Tether:
             raise ending
         cause = _cause(ending)
         # Something on the way finds a message too large, and would do so again.
-        if ending.code == errors.ResourceExhausted.code and not ending.is_verdict:
+        if ending.code == errors.ResourceExhausted.code and not ending.closes_session:
             raise self._lost(cause, errors.ResourceExhausted)
         self._check(ending)
         is_reset = resets.is_reset(ending)
@@ -216,7 +216,7 @@ class Tether:
         if isinstance(ending, Unproven) and self._link is not None:
             self._owes_goodbye, error = False, self._link.explain(ending)
             raise self._lost(str(error), type(error))
-        if ending and (ending.is_verdict or ending.code == errors.Unauthenticated.code):
+        if ending and (ending.closes_session or ending.code == errors.Unauthenticated.code):
             self._owes_goodbye = False
             if ending.code == errors.Unavailable.code:
                 raise self._lost(ending.details)

@@ -33,7 +33,7 @@ from outboard_server.access.authentication import abort, caller, peer_of
 from outboard_server.access.rights import Token
 from outboard_server.host import Host
 from outboard_server.session import Session
-from outboard_server.wire.small_requests import Request, decode_small
+from outboard_server.transport.small_requests import Request, decode_small
 
 _log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class _Admin:
     def status(self, _: StatusRequest, asker: Token) -> ServerStatus:
         report = self._host.status()
         # By id, since a revoked token's sessions take a moment to go.
-        own = {each.id for each in self._host.roster.sessions() if each.token.id == asker.id}
+        own = {each.id for each in self._host.registry.sessions() if each.token.id == asker.id}
         shown = ServerStatus(
             sessions=[each for each in report.sessions if asker.is_owner or each.id in own],
             tokens=[each for each in report.tokens if asker.is_owner or each.name == asker.name],
@@ -92,7 +92,7 @@ class _Admin:
             raise InvalidArgument(
                 f"a reason has at most {MAX_REASON_LENGTH} characters, not {len(request.reason)}"
             )
-        for session in self._host.roster.sessions():
+        for session in self._host.registry.sessions():
             if session.id == request.session_id and asker.oversees(session.token):
                 break
         else:
@@ -143,21 +143,21 @@ class _Admin:
 
     def rotate_token(self, request: RotateTokenRequest, asker: Token) -> RotateTokenResponse:
         _require_owner(asker, "rotate tokens")
-        before = self._host.roster.sessions()
+        before = self._host.registry.sessions()
         token, secret = self._host.tokens.rotate(request.name)
         _log_change(token, "rotated")
         return RotateTokenResponse(secret=secret, sessions_ended=self._end_sessions(token, before))
 
     def revoke_token(self, request: RevokeTokenRequest, asker: Token) -> RevokeTokenResponse:
         _require_owner(asker, "revoke tokens")
-        before = self._host.roster.sessions()
+        before = self._host.registry.sessions()
         token = self._host.tokens.revoke(request.name)
         _log_change(token, "revoked")
         return RevokeTokenResponse(sessions_ended=self._end_sessions(token, before))
 
     def _end_sessions(self, token: Token, before: list[Session]) -> int:
         """Any reading of the file ends them, so those listed `before` the change count too."""
-        sessions = {*before, *self._host.roster.sessions()}
+        sessions = {*before, *self._host.registry.sessions()}
         self._host.enforcer.catch_up()
         ended = [session for session in sessions if session.token.id == token.id]
         self._evictor.await_freed(ended)

@@ -40,7 +40,7 @@ class Enforcer:
     def _apply(self, tokens: list[Token]) -> None:
         host, live = self._host, {token.id: token for token in tokens}
         staying: list[tuple[Session, Token]] = []
-        for session in host.roster.sessions():
+        for session in host.registry.sessions():
             if (old := session.token).is_owner or session.closed:
                 continue
             new = live.get(old.id)

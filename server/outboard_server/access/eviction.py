@@ -65,7 +65,7 @@ class Evictor:
         _log.info(
             "ending session %s: %s", session.id, reason, extra=session_fields(session, "evicted")
         )
-        self._host.roster.end(lambda each: each is session, reason)
+        self._host.registry.end(lambda each: each is session, reason)
 
     def watch_tokens(self) -> None:
         """Read the tokens again and again, until only the owner's sessions are left.
@@ -79,7 +79,7 @@ class Evictor:
         while self._has_guests.wait():
             time.sleep(_WATCH_SECONDS)
             self._has_guests.clear()  # first, since a session may open at any moment
-            if any(not each.token.is_owner for each in self._host.roster.sessions()):
+            if any(not each.token.is_owner for each in self._host.registry.sessions()):
                 self._has_guests.set()
             try:
                 self._host.enforcer.catch_up()

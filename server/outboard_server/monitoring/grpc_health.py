@@ -22,8 +22,8 @@ from outboard_proto import rpc
 from outboard_proto.errors import Error, InvalidArgument, NotFound
 from outboard_server.monitoring import crowd
 from outboard_server.monitoring.health import Health
-from outboard_server.wire.grpc_link import GrpcLink
-from outboard_server.wire.small_requests import decode_small
+from outboard_server.transport.grpc_connection import GrpcConnection
+from outboard_server.transport.small_requests import decode_small
 
 SERVICE: str = DESCRIPTOR.services_by_name["Health"].full_name
 MAX_UNHEARD = 32
@@ -62,9 +62,9 @@ class HealthService:
                 async with self._unheard.place(crowd.REQUEST_SECONDS):
                     name = await call.service_name()
                 await answer(call, name)
-                call.end(None, is_verdict=False)
+                call.end(None, closes_session=False)
             except Error as error:
-                call.end(error, is_verdict=False)
+                call.end(error, closes_session=False)
             except TimeoutError:
                 call.drop()
 
@@ -94,7 +94,7 @@ class HealthService:
         return HealthCheckResponse.SERVING if is_good else HealthCheckResponse.NOT_SERVING
 
 
-class _Call(GrpcLink):
+class _Call(GrpcConnection):
     """A link that a coroutine waits for, in place of a thread."""
 
     def __init__(

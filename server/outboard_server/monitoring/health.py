@@ -57,7 +57,7 @@ class Health:
         """All who ask meanwhile, or within `FRESH_SECONDS`, share one examination."""
         if (host := self.host) is None:
             return State.STARTING
-        while host.roster.refusal is None:
+        while host.registry.refusal is None:
             if self._examination is None and time.monotonic() > self._ended_at + FRESH_SECONDS:
                 self._is_known, self._began_at = False, time.monotonic()
                 self._examination = asyncio.create_task(self._examine(host))

@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from outboard_proto import lanes, versions
+from outboard_proto import transports, versions
 from outboard_proto.v1.status_pb2 import ServerStatus
 from outboard_server.monitoring import meters
 
@@ -41,7 +41,7 @@ class _Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield _one(Counter, "restarts", "Restarts of the device process", self._restarts)
         host = self._health.host
-        is_open = host is not None and host.roster.refusal is None
+        is_open = host is not None and host.registry.refusal is None
         yield _one(Gauge, "accepting_sessions", "0 while the server starts or stops", is_open)
         if host is None:
             return
@@ -101,14 +101,14 @@ def _identity(status: ServerStatus) -> Iterator[Metric]:
 
 
 def _sessions(host: Host, status: ServerStatus) -> Iterator[Metric]:
-    roster, sessions = host.roster, status.sessions
+    registry, sessions = host.registry, status.sessions
     links = ["lost" if session.is_lost else session.transport for session in sessions]
-    by_link = {name: links.count(name) for name in ("grpc", *lanes.NAMES, "lost")}
+    by_link = {name: links.count(name) for name in ("grpc", *transports.NAMES, "lost")}
     yield _by("transport", Gauge, "sessions", "Open sessions", by_link)
     waits = {what: sum(s.waits_for == what for s in sessions) for what in ("device", "memory")}
     yield _by("resource", Gauge, "sessions_waiting", "Sessions that wait for a resource", waits)
-    yield _one(Counter, "sessions_opened", "Sessions that have been opened", roster.opened)
-    yield _one(Counter, "resumes", "Sessions taken up on a new connection", roster.resumed)
+    yield _one(Counter, "sessions_opened", "Sessions that have been opened", registry.opened)
+    yield _one(Counter, "resumes", "Sessions taken up on a new connection", registry.resumed)
     yield _one(Counter, "evictions", "Sessions evicted, or ended by a revoke", host.evictor.count)
     yield _by("code", Counter, "refusals", "Calls and sessions refused", host.refusals.counts())
 

@@ -52,11 +52,11 @@ def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> 
 
 def end_sessions(host: Host, reason: Error) -> None:
     _refuse_sessions(host, reason)
-    finish(lambda: host.roster.end(lambda _: True, reason))
+    finish(lambda: host.registry.end(lambda _: True, reason))
 
 
 def _refuse_sessions(host: Host, reason: Error) -> None:
-    host.roster.refusal = reason
+    host.registry.refusal = reason
     host.on_stopping()
 
 

@@ -30,7 +30,7 @@ from outboard_server.access.address_file import AddressFile
 from outboard_server.monitoring.stray_output import StrayOutput
 from outboard_server.process.signals import STOP, Signals
 from outboard_server.settings import Settings
-from outboard_server.wire.sockets import listen_on_tcp
+from outboard_server.transport.sockets import listen_on_tcp
 
 _log = logging.getLogger(__name__)
 

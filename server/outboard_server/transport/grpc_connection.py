@@ -1,4 +1,4 @@
-"""A link over one gRPC call.
+"""A connection over one gRPC call.
 
 This is the server's one use of grpcio's lower layer, the same calls that its own streams make.
 Those cannot be woken: a send on a connection that has gone silent outlasts even a cancel, and
@@ -19,20 +19,20 @@ from grpc._cython import cygrpc  # type: ignore[attr-defined]
 from outboard_proto import errors
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
-from outboard_proto.replay import VERDICT_KEY
+from outboard_proto.replay import CLOSE_REASON_KEY
 from outboard_proto.spinning import Spinner
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_DETAILS = 2000  # bytes; they travel as a header, escaped, and gRPC limits those
-_SPIN_SECONDS = 400e-6  # a client takes longer to answer than over a lane
+_SPIN_SECONDS = 400e-6  # a client takes longer to answer than over a socket
 _NO_FLAGS = 0
 _CALL_GOES_ON = (None, ())  # what grpcio's polling thread expects of a tag
 
 
-class GrpcLink:
+class GrpcConnection:
     """It outlives the call's handler, and so holds none of gRPC's workers."""
 
-    transport = "grpc"
+    transport_name = "grpc"
 
     def __init__(self, context: grpc.ServicerContext, respond: Callable[[None], None]) -> None:
         self._context = context
@@ -81,7 +81,7 @@ class GrpcLink:
         if not self._context.add_callback(callback):
             callback()
 
-    def end(self, reason: Error | None, is_verdict: bool = True) -> None:
+    def end(self, reason: Error | None, closes_session: bool = True) -> None:
         with self._lock:
             if self._is_over:
                 return
@@ -90,8 +90,8 @@ class GrpcLink:
                 details = errors.to_wire(reason).message.encode()[:_MAX_DETAILS]
                 self._context.set_code(_CODES[reason.code])
                 self._context.set_details(details.decode(errors="ignore"))
-            if is_verdict:
-                self._context.set_trailing_metadata(((VERDICT_KEY, "1"),))
+            if closes_session:
+                self._context.set_trailing_metadata(((CLOSE_REASON_KEY, "1"),))
             self._respond(None)
 
     def drop(self) -> None:

@@ -1,4 +1,4 @@
-"""The gRPC front door: joins streams to sessions."""
+"""The gRPC service: joins streams to sessions."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ from outboard_proto import rpc
 from outboard_server.access import admin
 from outboard_server.access.authentication import caller, is_goodbye, peer_of
 from outboard_server.host import Host
-from outboard_server.wire.grpc_link import GrpcLink
-from outboard_server.wire.handshake import Handshakes
-from outboard_server.wire.lane_doors import LaneDoors
-from outboard_server.wire.lane_link import LaneLink
-from outboard_server.wire.link import Link
+from outboard_server.transport.connection import Connection
+from outboard_server.transport.grpc_connection import GrpcConnection
+from outboard_server.transport.handshake import Handshakes
+from outboard_server.transport.socket_listeners import SocketListeners
+from outboard_server.transport.upgrading_connection import UpgradingConnection
 
 
-def handlers(host: Host, doors: LaneDoors | None) -> grpc.GenericRpcHandler:
-    handshakes = Handshakes(host.roster)
+def handlers(host: Host, listeners: SocketListeners | None) -> grpc.GenericRpcHandler:
+    handshakes = Handshakes(host.registry)
 
     def session(_: object, context: grpc.ServicerContext, respond: Any) -> None:
         metadata: Any = context.invocation_metadata()
-        link: Link = GrpcLink(context, respond)
-        if doors and (wanted := dict(metadata).get(rpc.LANES_KEY)):
-            link = LaneLink(link, doors, str(wanted).split(","), context.peer())
+        connection: Connection = GrpcConnection(context, respond)
+        if listeners and (wanted := dict(metadata).get(rpc.LANES_KEY)):
+            connection = UpgradingConnection(
+                connection, listeners, str(wanted).split(","), context.peer()
+            )
         peer, authenticate = peer_of(context), functools.partial(caller, host.tokens, metadata)
-        if refusal := handshakes.answer(link, authenticate, peer, is_goodbye(metadata)):
+        if refusal := handshakes.answer(connection, authenticate, peer, is_goodbye(metadata)):
             host.refusals.add(peer, refusal)
         else:
             host.evictor.watch_tokens()

@@ -1,4 +1,4 @@
-"""Lanes: sockets that take over a gRPC call's frames, and carry them with less work.
+"""The socket and shared-memory transports, which take over a gRPC call's frames.
 
 A record is a header, a message without its `data` field, and then that data. The message comes
 first, so that the reader can ask where the data belongs and receive it there. See `LaneOffer`.
@@ -46,42 +46,42 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
-def tune(connection: socket.socket) -> None:
-    """The probes keep a firewall from forgetting an idle TCP lane, and tell if it has."""
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+def tune(sock: socket.socket) -> None:
+    """The probes keep a firewall from forgetting an idle TCP transport, and tell if it has."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def read_secret(connection: socket.socket) -> bytes:
+def read_secret(sock: socket.socket) -> bytes:
     """Shorter if the other end has closed."""
     secret = b""
-    while len(secret) < SECRET_BYTES and (more := connection.recv(SECRET_BYTES - len(secret))):
+    while len(secret) < SECRET_BYTES and (more := sock.recv(SECRET_BYTES - len(secret))):
         secret += more
     return secret
 
 
-class Lane:
-    """One thread sends and one receives. Both get an OSError once the lane has broken.
+class SocketTransport:
+    """One thread sends and one receives. Both get an OSError once the transport has broken.
 
-    The socket closes with the last reference to the lane, so never under a thread that uses it.
+    The socket closes with the last reference to this, so never under a thread that uses it.
     """
 
     name = "tcp"
     largest_frame = framing.MAX_FRAME_BYTES
     """A larger one is better sent over gRPC."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        connection.settimeout(None)
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
+        sock.settimeout(None)
         self._unread = b""
         readable = select.poll()
-        readable.register(connection, select.POLLIN)
+        readable.register(sock, select.POLLIN)
         self._spinner = Spinner(functools.partial(readable.poll, 0))
         # This keeps the collector from reaching the socket first, which would warn of it.
-        weakref.finalize(self, connection.close).atexit = False
+        weakref.finalize(self, sock.close).atexit = False
 
     def __del__(self) -> None:
         self.socket.close()  # sessions end after the exit handlers, when `finalize` does nothing
@@ -123,7 +123,7 @@ class Lane:
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)  # beneath TLS, if any
 
     def disown(self) -> None:
-        """In a forked child: let go of the lane without touching it."""
+        """In a forked child: let go of the transport without touching it."""
         with Path(os.devnull).open() as nothing:
             os.dup2(nothing.fileno(), self.socket.fileno(), inheritable=False)
 
@@ -159,17 +159,17 @@ class Lane:
         return self.socket.recv_into(room, 0, socket.MSG_WAITALL)
 
 
-class EncryptedLane(Lane):
+class TlsTransport(SocketTransport):
     """OpenSSL lets only one thread at a time use a connection, so neither waits inside it."""
 
     # `ssl` takes a call, and the GIL, for every 16 KiB.
     largest_frame = _LARGEST_ENCRYPTED
 
-    def __init__(self, connection: socket.socket) -> None:
-        assert isinstance(connection, ssl.SSLSocket)
-        super().__init__(connection)
-        connection.setblocking(False)
-        self._pending = connection.pending
+    def __init__(self, sock: socket.socket) -> None:
+        assert isinstance(sock, ssl.SSLSocket)
+        super().__init__(sock)
+        sock.setblocking(False)
+        self._pending = sock.pending
         self._lock = threading.Lock()
 
     def write(self, pieces: Sequence[Data]) -> None:
@@ -204,7 +204,7 @@ class EncryptedLane(Lane):
         poll.poll()
 
 
-class SharedLane(Lane):
+class SharedMemoryTransport(SocketTransport):
     """Data passes through slots of shared memory, or through the socket while none is free.
 
     The other end can rewrite the segment at any time. So it holds only data, which is copied out
@@ -213,8 +213,8 @@ class SharedLane(Lane):
 
     name = "local"
 
-    def __init__(self, connection: socket.socket, segment: int, is_server: bool) -> None:
-        super().__init__(connection)
+    def __init__(self, sock: socket.socket, segment: int, is_server: bool) -> None:
+        super().__init__(sock)
         self._memory = mmap.mmap(segment, SEGMENT_BYTES)
         up, down = range(1, SLOTS + 1), range(SLOTS + 1, 2 * SLOTS + 1)
         self._own, self._theirs = (down, up) if is_server else (up, down)

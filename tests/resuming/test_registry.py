@@ -1,4 +1,4 @@
-"""Sessions, their links and their limits, with links in memory and sessions that only record."""
+"""The session registry, with connections in memory and sessions that only record."""
 
 import contextlib
 import threading
@@ -13,9 +13,9 @@ from outboard_proto.replay import REPLAY_BYTES
 from outboard_proto.v1.devices_pb2 import Platform
 from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply, Resume
 from outboard_proto.v1.status_pb2 import SessionStatus
-from outboard_server import connection, roster
+from outboard_server import connection as runner
 from outboard_server.access.rights import Token
-from outboard_server.wire import handshake, replies
+from outboard_server.transport import handshake, registry, replies
 from servers import eventually
 
 ALICE, BOB = Token("alice"), Token("bob")
@@ -56,12 +56,12 @@ class Session:
             self.is_freed = True
 
 
-class Link:
-    transport = "memory"
+class Connection:
+    transport_name = "memory"
 
     def __init__(self):
         self.up, self.down = SimpleQueue(), SimpleQueue()
-        self.is_over, self.reason, self.is_verdict = False, None, False
+        self.is_over, self.reason, self.closes_session = False, None, False
         self.callbacks = []
         self.send = self.down.put
 
@@ -76,9 +76,9 @@ class Link:
         if self.is_over:
             callback()
 
-    def end(self, reason, is_verdict=True):
+    def end(self, reason, closes_session=True):
         if not self.is_over:
-            self.reason, self.is_verdict = reason, is_verdict
+            self.reason, self.closes_session = reason, closes_session
             self.drop()
 
     def drop(self):
@@ -108,37 +108,37 @@ class Host:
             jaxlib_version="0.10.0", description=Platform(), isolate_thread=lambda: None
         )
         self.let_go = threading.Event()
-        self.roster = roster.Roster(self)
-        self.handshakes = handshake.Handshakes(self.roster)
+        self.registry = registry.SessionRegistry(self)
+        self.handshakes = handshake.Handshakes(self.registry)
 
     def dial(self, hello, authenticate):
-        link = Link()
-        link.say(hello=hello)
-        self.handshakes.answer(link, authenticate)
-        link.welcome = None if link.down.empty() else link.hear().welcome
-        return link
+        connection = Connection()
+        connection.say(hello=hello)
+        self.handshakes.answer(connection, authenticate)
+        connection.welcome = None if connection.down.empty() else connection.hear().welcome
+        return connection
 
     def open(self, token=ALICE, can_resume=True):
-        link = self.dial(Hello(protocol_version=1, can_resume=can_resume), lambda: token)
-        link.session = link.welcome and self.roster.sessions()[-1]
-        return link
+        connection = self.dial(Hello(protocol_version=1, can_resume=can_resume), lambda: token)
+        connection.session = connection.welcome and self.registry.sessions()[-1]
+        return connection
 
     def resume(self, first, token=ALICE, **fields):
         fields = {"session_id": first.welcome.session_id, "secret": first.welcome.secret} | fields
         return self.dial(Hello(resume=Resume(**{"attempt": 1} | fields)), lambda: token)
 
-    def evict(self, link):
-        return self.roster.end(lambda each: each is link.session, errors.Aborted("evicted"))
+    def evict(self, connection):
+        return self.registry.end(lambda each: each is connection.session, errors.Aborted("evicted"))
 
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr(connection, "Session", Session)
-    monkeypatch.setattr(roster, "MAX_VERDICTS", 2)
+    monkeypatch.setattr(runner, "Session", Session)
+    monkeypatch.setattr(registry, "MAX_CLOSE_REASONS", 2)
     before, host = set(threading.enumerate()), Host()
     yield host
     host.let_go.set()
-    host.roster.end(lambda _: True, errors.Cancelled("the test is over"))
+    host.registry.end(lambda _: True, errors.Cancelled("the test is over"))
     eventually(lambda: set(threading.enumerate()) <= before)
 
 
@@ -158,77 +158,77 @@ def test_a_resume_in_the_middle_of_a_batch_is_welcomed_at_once(host):
 
 
 def test_only_its_own_client_resumes_or_ends_a_session(host):
-    link, plain = host.open(), host.open(can_resume=False)
+    connection, plain = host.open(), host.open(can_resume=False)
     for goodbye in (False, True):
         for stranger in (
-            host.resume(link, goodbye=goodbye, secret=bytes(32)),
-            host.resume(link, goodbye=goodbye, secret=b""),
-            host.resume(link, goodbye=goodbye, token=BOB),
-            host.resume(link, goodbye=goodbye, token=Token("alice", digest=b"made anew")),
+            host.resume(connection, goodbye=goodbye, secret=bytes(32)),
+            host.resume(connection, goodbye=goodbye, secret=b""),
+            host.resume(connection, goodbye=goodbye, token=BOB),
+            host.resume(connection, goodbye=goodbye, token=Token("alice", digest=b"made anew")),
             host.resume(plain, goodbye=goodbye),
         ):
             assert "does not know this session" in str(stranger.reason)
-    assert not link.is_over
+    assert not connection.is_over
     assert not plain.is_over
 
 
 def test_a_late_attempt_does_not_displace_its_successor(host):
     first = host.open()
     second, late = host.resume(first, attempt=2), host.resume(first, attempt=1)
-    assert (late.is_over, late.is_verdict) == (True, False)
+    assert (late.is_over, late.closes_session) == (True, False)
     second.say(1)
     assert second.answers() == [1]
 
 
 def test_a_count_that_cannot_be_ends_the_session(host):
     assert "cannot resume from 5" in str(host.resume(host.open(), received=5).reason)
-    link = host.open()
-    link.say(received=5)
-    eventually(lambda: "5 are acknowledged, but only 0" in str(link.reason))
+    connection = host.open()
+    connection.say(received=5)
+    eventually(lambda: "5 are acknowledged, but only 0" in str(connection.reason))
 
 
-def test_a_session_that_cannot_resume_ends_with_its_link(host):
+def test_a_session_that_cannot_resume_ends_with_its_connection(host):
     plain = host.open(can_resume=False)
     host.settings.resume_grace = 0
-    for link in (plain, host.open()):
-        assert not link.welcome.secret
-        link.drop()
-        eventually(lambda link=link: link.session.is_freed)
+    for connection in (plain, host.open()):
+        assert not connection.welcome.secret
+        connection.drop()
+        eventually(lambda connection=connection: connection.session.is_freed)
 
 
-def test_the_newest_verdicts_are_remembered_for_their_own_clients(host):
-    links = [host.open() for _ in range(3)]
-    for link in links:
-        link.drop()
-        assert link.session.is_lost
-        assert host.evict(link) == [link.session]
-        assert link.session.is_freed
-    reasons = [host.resume(link).reason for link in links]
+def test_the_newest_close_reasons_are_remembered_for_their_own_clients(host):
+    connections = [host.open() for _ in range(3)]
+    for connection in connections:
+        connection.drop()
+        assert connection.session.is_lost
+        assert host.evict(connection) == [connection.session]
+        assert connection.session.is_freed
+    reasons = [host.resume(connection).reason for connection in connections]
     assert list(map(type, reasons)) == [errors.Unavailable, errors.Aborted, errors.Aborted]
-    assert "does not know" in str(host.resume(links[2], token=BOB).reason)
+    assert "does not know" in str(host.resume(connections[2], token=BOB).reason)
 
 
 def test_a_refusal_is_for_new_sessions_only(host):
-    link = host.open()
-    host.roster.refusal = errors.Unavailable("stopping")
+    connection = host.open()
+    host.registry.refusal = errors.Unavailable("stopping")
     assert str(host.open().reason) == "stopping"
-    assert host.resume(link).welcome
+    assert host.resume(connection).welcome
 
 
 def test_a_token_that_is_revoked_while_its_session_opens(host):
     def authenticate():
-        if host.roster.sessions():
+        if host.registry.sessions():
             raise errors.Unauthenticated("revoked")
         return ALICE
 
-    link = host.dial(Hello(protocol_version=1), authenticate)
-    assert (link.welcome, str(link.reason)) == (None, "revoked")
-    eventually(lambda: not host.roster.sessions())
+    connection = host.dial(Hello(protocol_version=1), authenticate)
+    assert (connection.welcome, str(connection.reason)) == (None, "revoked")
+    eventually(lambda: not host.registry.sessions())
 
 
 def test_one_token_cannot_take_every_session(host, monkeypatch):
-    monkeypatch.setattr(roster, "MAX_SESSIONS_PER_TOKEN", 2)
-    monkeypatch.setattr(roster, "MAX_SESSIONS", 3)
+    monkeypatch.setattr(registry, "MAX_SESSIONS_PER_TOKEN", 2)
+    monkeypatch.setattr(registry, "MAX_SESSIONS", 3)
     lost, _ = host.open(), host.open()
     lost.drop()
     assert "'alice' already has its limit of 2 sessions, of which 1 wait" in str(host.open().reason)
@@ -241,50 +241,50 @@ def test_one_token_cannot_take_every_session(host, monkeypatch):
 
 @pytest.mark.parametrize("how", ["eviction", "grace", "goodbye"])
 def test_a_stuck_session_ends_and_counts_until_its_thread_returns(host, monkeypatch, caplog, how):
-    monkeypatch.setattr(roster, "MAX_SESSIONS_PER_TOKEN", 1)
-    monkeypatch.setattr(roster, "LEAVING_SECONDS", 0.05)
+    monkeypatch.setattr(registry, "MAX_SESSIONS_PER_TOKEN", 1)
+    monkeypatch.setattr(registry, "LEAVING_SECONDS", 0.05)
     host.settings.resume_grace = 0.05
-    link = host.open()
-    link.say(BLOCK)
-    eventually(link.session.lock.locked)
+    connection = host.open()
+    connection.say(BLOCK)
+    eventually(connection.session.lock.locked)
     if how == "eviction":
-        host.evict(link)
-        assert str(link.reason) == "evicted"
+        host.evict(connection)
+        assert str(connection.reason) == "evicted"
     elif how == "grace":
-        link.drop()
+        connection.drop()
     else:
-        host.resume(link, goodbye=True)
+        host.resume(connection, goodbye=True)
     eventually(lambda: "still inside a program" in caplog.text)
-    assert not host.roster.sessions()
+    assert not host.registry.sessions()
     assert "1 have ended inside a program" in str(host.open().reason)
     host.let_go.set()
     eventually(lambda: host.open().welcome)
-    assert link.session.is_freed
+    assert connection.session.is_freed
 
 
 def test_a_client_that_never_acknowledges_holds_up_only_itself_in_bounded_memory(host):
-    link, other = host.open(), host.open()
-    link.say(FLOOD)
+    connection, other = host.open(), host.open()
+    connection.say(FLOOD)
     frames = REPLAY_BYTES // framing.CHUNK_BYTES
-    eventually(lambda: link.down.qsize() == frames)
+    eventually(lambda: connection.down.qsize() == frames)
     other.say(1)
     assert other.answers() == [1]
     for _ in range(frames + 1):
-        link.say(2, data=bytes(framing.CHUNK_BYTES))
-    eventually(lambda: link.is_over)
-    assert isinstance(link.reason, errors.ResourceExhausted)
-    assert (link.down.qsize(), link.session.taken) == (frames, [FLOOD])
+        connection.say(2, data=bytes(framing.CHUNK_BYTES))
+    eventually(lambda: connection.is_over)
+    assert isinstance(connection.reason, errors.ResourceExhausted)
+    assert (connection.down.qsize(), connection.session.taken) == (frames, [FLOOD])
 
 
 def test_a_replay_never_reads_an_array_that_has_been_handed_back(host):
-    link, frames = host.open(), 3 * REPLAY_BYTES // framing.CHUNK_BYTES
-    link.say(FLOOD)
+    connection, frames = host.open(), 3 * REPLAY_BYTES // framing.CHUNK_BYTES
+    connection.say(FLOOD)
     last = frames - REPLAY_BYTES // framing.CHUNK_BYTES  # the least that lets the stream end
     for received in range(1, last + 1):
-        link.hear()
-        link.say(received=received)
+        connection.hear()
+        connection.say(received=received)
     host.let_go.wait()
-    again = host.resume(link, received=last)
+    again = host.resume(connection, received=last)
     for _ in range(frames - last):
         assert again.hear_data() == b"\1" * framing.CHUNK_BYTES
 
@@ -303,7 +303,7 @@ def test_replies_that_come_due_together_are_bounded(monkeypatch):
 
 def test_handshakes_are_limited_in_time_number_and_size(host, monkeypatch):
     monkeypatch.setattr(handshake, "MAX_HANDSHAKES_PER_TOKEN", 1)
-    waiting = Link()
+    waiting = Connection()
     threading.Thread(target=host.handshakes.answer, args=[waiting, lambda: ALICE]).start()
     eventually(lambda: host.handshakes._under_way)
     refused = host.open()
@@ -313,7 +313,7 @@ def test_handshakes_are_limited_in_time_number_and_size(host, monkeypatch):
     eventually(lambda: "past the limit of 1048576" in str(waiting.reason))
 
     monkeypatch.setattr(handshake, "HELLO_SECONDS", 0.01)
-    host.handshakes.answer(silent := Link(), lambda: ALICE)
+    host.handshakes.answer(silent := Connection(), lambda: ALICE)
     assert "no hello came within 0.01 seconds" in str(silent.reason)
-    assert not refused.is_verdict
-    assert not silent.is_verdict
+    assert not refused.closes_session
+    assert not silent.closes_session

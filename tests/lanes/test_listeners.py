@@ -11,11 +11,11 @@ import pytest
 from authorities import issue
 from outboard.wire import lane_dialing, trust
 from outboard.wire.routes import Route
-from outboard_proto import addresses, errors, lanes
+from outboard_proto import addresses, errors, transports
 from outboard_proto.framing import Parts
 from outboard_server.access.certificates import Certificates
 from outboard_server.settings import Settings
-from outboard_server.wire import lane_doors, listening
+from outboard_server.transport import grpc_listener, socket_listeners
 from servers import LANES, TRANSPORT, eventually
 
 needs_local = pytest.mark.skipif("local" not in LANES, reason="needs memfds")
@@ -31,7 +31,7 @@ def doors(tmp_path):
         bound = addresses.Address(*front.getsockname())
         settings = Settings(bound, tmp_path, **choices)
         certificates = Certificates(settings) if settings.uses_tls else None
-        opened = lane_doors.LaneDoors(bound, 0, certificates)
+        opened = socket_listeners.SocketListeners(bound, 0, certificates)
         stack.callback(opened.close)
         route = Route(certificates.vouch(bound) if certificates else bound)
         attached, endings = [], []
@@ -58,7 +58,7 @@ def test_a_ticket_is_good_for_one_lane_once_while_its_call_lasts(doors, lane):
     client.send(b"hello")
     assert server.attached[0].receive() == b"hello"
     server.endings[1]()
-    forged.tickets[lane] = bytes(lanes.SECRET_BYTES)
+    forged.tickets[lane] = bytes(transports.SECRET_BYTES)
     swapped.tickets[lane] = swapped.tickets["tcp" if lane == "local" else "local"].ljust(32)
     for offer, name in [(late, lane), (forged, lane), (swapped, lane), *((used, n) for n in LANES)]:
         with pytest.raises(errors.Unavailable, match="the ticket was refused"):
@@ -69,7 +69,7 @@ def test_a_ticket_is_good_for_one_lane_once_while_its_call_lasts(doors, lane):
 def test_the_client_wants_the_servers_proof(doors, lane):
     server = doors()
     offer = server.offer()
-    offer.proof = bytes(lanes.SECRET_BYTES)
+    offer.proof = bytes(transports.SECRET_BYTES)
     with pytest.raises(errors.Unavailable, match="something else answers"):
         server.dial(offer, lane)
 
@@ -108,7 +108,7 @@ def test_tcp_checks_both_certificates(doors, tmp_path, monkeypatch):
     with socket.create_connection(("127.0.0.1", offer.tcp_port)) as plain:
         plain.sendall(offer.tickets["tcp"])
         with contextlib.suppress(ConnectionError):
-            assert lanes.read_secret(plain) != offer.proof
+            assert transports.read_secret(plain) != offer.proof
     good = issue(tmp_path / "client", by=root)
     with monkeypatch.context() as patch, pytest.raises(errors.Unavailable, match="verify failed"):
         patch.setattr(trust, "_pinned_root", lambda pin: root.certificate_file.read_bytes())
@@ -119,9 +119,9 @@ def test_tcp_checks_both_certificates(doors, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("tls", [False, True])
 def test_unfinished_handshakes_are_few_and_short(doors, monkeypatch, tls):
-    monkeypatch.setattr(lane_doors, "MAX_HANDSHAKES", 3)
+    monkeypatch.setattr(socket_listeners, "MAX_HANDSHAKES", 3)
     for seconds, closed in ((60, 3), (0.5, 6)):
-        monkeypatch.setattr(listening, "HANDSHAKE_SECONDS", seconds)
+        monkeypatch.setattr(grpc_listener, "HANDSHAKE_SECONDS", seconds)
         server = doors(tls=tls)
         offer = server.offer()
         with contextlib.ExitStack() as stack:
@@ -143,7 +143,7 @@ def test_a_segment_is_one_clients_alone_and_keeps_its_size(doors):
             connection.sendall(offer.tickets["local"])
             segments += socket.recv_fds(connection, 32, 1)[1]
             stack.callback(os.close, segments[-1])
-        for size in (0, 2 * lanes.SEGMENT_BYTES):
+        for size in (0, 2 * transports.SEGMENT_BYTES):
             with pytest.raises(PermissionError):
                 os.ftruncate(segments[0], size)
         ours, theirs = (stack.enter_context(mmap.mmap(each, 0)) for each in segments)

@@ -1,4 +1,4 @@
-"""Hears a new link's hello, within limits, and hands the link to its session."""
+"""Hears a new connection's hello, within limits, and hands the connection to its session."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from outboard_proto.errors import (
 )
 from outboard_proto.v1.outboard_pb2 import Batch, Hello
 from outboard_server.access.rights import Token
-from outboard_server.roster import Roster
-from outboard_server.wire.link import Link
+from outboard_server.transport.connection import Connection
+from outboard_server.transport.registry import SessionRegistry
 
 HELLO_SECONDS = 10
 MAX_HELLO_BYTES = 1 << 20
@@ -26,33 +26,33 @@ MAX_HANDSHAKES_PER_TOKEN = 128
 
 
 class Handshakes:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, registry: SessionRegistry) -> None:
+        self._registry = registry
         self._lock = threading.Lock()
         self._under_way: Counter[str] = Counter()
 
     def answer(
         self,
-        link: Link,
+        connection: Connection,
         authenticate: Callable[[], Token],
         peer: str = "",
         is_goodbye: bool = False,
     ) -> Error | None:
-        """Returns once the link has a session, or with its refusal. See `Roster.open`."""
+        """Returns once the connection has a session, or with its refusal."""
         hello = None
         try:
             token = authenticate()
             with self._counted(token):
-                hello = _await_hello(link)
+                hello = _await_hello(connection)
             if is_goodbye and not hello.resume.goodbye:
                 raise Unauthenticated("this response to a challenge is only for a goodbye")
             if hello.HasField("resume"):
-                self._roster.resume(hello.resume, link, token, peer)
+                self._registry.resume(hello.resume, connection, token, peer)
             else:
-                self._roster.open(hello, link, authenticate, peer)
+                self._registry.open(hello, connection, authenticate, peer)
         except Error as error:
             # An earlier refusal says nothing of a session: one that is resuming must try again.
-            link.end(error, is_verdict=hello is not None)
+            connection.end(error, closes_session=hello is not None)
             if hello is None or not hello.resume.goodbye:  # that asks for nothing
                 return error.with_traceback(None)
         return None
@@ -73,9 +73,9 @@ class Handshakes:
                 self._under_way -= Counter([token.name])
 
 
-def _await_hello(link: Link) -> Hello:
+def _await_hello(connection: Connection) -> Hello:
     try:
-        frame = link.receive(HELLO_SECONDS) or b""
+        frame = connection.receive(HELLO_SECONDS) or b""
     except TimeoutError:
         raise DeadlineExceeded(f"no hello came within {HELLO_SECONDS} seconds") from None
     if len(frame) > MAX_HELLO_BYTES:

@@ -1,7 +1,7 @@
-"""One unbroken stream of frames to and from a client, over links that come and go.
+"""A resumable stream of frames to and from a client, over connections that come and go.
 
-The session's thread reads the link itself, since a hand-over would slow every round trip. But it
-may be busy for long. So a thread that needs the client's receipts before it can send reads in its
+The session's thread reads the connection itself, since a hand-over would slow every round trip. But
+it may be busy for long. So a thread that needs the client's acks before it can send reads in its
 place, and leaves the batches that it meets on the way in a backlog.
 """
 
@@ -16,13 +16,13 @@ from outboard_proto.errors import Error, InvalidArgument
 from outboard_proto.framing import Placer, RawFrame
 from outboard_proto.replay import Backlog, Replay
 from outboard_proto.v1.outboard_pb2 import Batch, Replies, Resume, Welcome
-from outboard_server.wire.link import Link
+from outboard_server.transport.connection import Connection
 
 Arrival = tuple[Batch, memoryview, int]
 """A batch, its data, and the size of its frame."""
 
 
-class Tether:
+class ResumableStream:
     """`on_change` hears whether the client is lost. It runs under the lock, and must not block.
 
     `on_end` hears, with no lock held, that the stream cannot go on, and must call `end`.
@@ -30,76 +30,76 @@ class Tether:
 
     def __init__(
         self,
-        link: Link,
+        connection: Connection,
         can_resume: bool,
         on_change: Callable[[bool], None],
         on_end: Callable[[Error | None], None],
     ) -> None:
         self.is_over = False
-        self.verdict: Error | None = None
-        self.latest = link
+        self.close_reason: Error | None = None
+        self.latest = connection
         self._on_change, self._on_end = on_change, on_end
         self._can_resume = can_resume
         self._replay: Replay[RawFrame] = Replay()
         self._backlog = Backlog()
         self._commands = 0
         self._attempt = 0
-        self._link: Link | None = link
-        self._outlet: Link | None = None  # the link, once it has caught up
+        self._connection: Connection | None = connection
+        self._outlet: Connection | None = None  # the connection, once it has caught up
         self._is_being_read = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiters = 0
 
     def begin(self, welcome: Welcome) -> None:
-        """Greet the client on its first link."""
+        """Greet the client on its first connection."""
         self._catch_up(self.latest, welcome, 0)
 
-    def resume(self, link: Link, request: Resume) -> bool:
-        """Move to a new link, and send what the client has missed. False if it is too late.
+    def resume(self, connection: Connection, request: Resume) -> bool:
+        """Move to a new connection, and send what the client has missed. False if it is too late.
 
-        It waits for no other thread, since they may all be stuck on the old link or in a program.
+        It waits for no other thread, since all may be stuck on the old connection or in a program.
         """
         with self._lock:
             if self.is_over or request.attempt <= self._attempt:
                 return False
             self._replay.check(request.received)
             self._replay.acknowledge(request.received)
-            old, self._link, self._outlet = self._link, link, None
-            self.latest, self._attempt = link, request.attempt
+            old, self._connection, self._outlet = self._connection, connection, None
+            self.latest, self._attempt = connection, request.attempt
             welcome = Welcome(session_id=request.session_id, received=self._commands)
             self._on_change(False)
             self._changed.notify_all()
         if old is not None:
             old.drop()
-        self._catch_up(link, welcome, request.received)
+        self._catch_up(connection, welcome, request.received)
         return True
 
-    def _catch_up(self, link: Link, welcome: Welcome, count: int) -> None:
+    def _catch_up(self, connection: Connection, welcome: Welcome, count: int) -> None:
         """Until this is done, other threads' frames only join the replay."""
-        link.when_over(functools.partial(self._lose, link))
+        connection.when_over(functools.partial(self._lose, connection))
         frames: list[RawFrame] = [framing.encode(Replies(welcome=welcome))]
         while frames:
             for frame in frames:
-                link.send(frame)
+                connection.send(frame)
             with self._lock:
-                if self._link is not link or self.is_over:
+                if self._connection is not connection or self.is_over:
                     return
                 frames, count = self._replay.after(count), self._replay.end
                 if not frames:
-                    self._outlet = link
+                    self._outlet = connection
 
     def send(self, frame: RawFrame) -> None:
         """For one thread at a time. Blocks while the client is too far behind, lost or not."""
         replay = self._replay
         if replay.is_full():
-            self._await_receipts()
+            self._await_acks()
         with self._lock:
-            link = self._outlet
-            if (self._can_resume or link is None) and not self.is_over:
+            connection = self._outlet
+            if (self._can_resume or connection is None) and not self.is_over:
                 replay.add(replay.end + 1, frame)
-        if link is not None:
-            link.send(frame)
+        if connection is not None:
+            connection.send(frame)
 
     def receive(self, place: Placer) -> Arrival | None:
         """For the session's thread: the next batch of commands, or None after `end`."""
@@ -110,56 +110,56 @@ class Tether:
                 if self._backlog.frames:
                     frame = self._backlog.pop()
                     break
-                link = self._turn_to_read()
-            if link is not None and (arrival := self._read(link, place)):
+                connection = self._turn_to_read()
+            if connection is not None and (arrival := self._read(connection, place)):
                 return arrival
         return *framing.decode(Batch, frame), len(frame)
 
-    def end(self, verdict: Error | None) -> bool:
+    def end(self, close_reason: Error | None) -> bool:
         """Whether this call was the first. Never blocks."""
         with self._lock:
             if self.is_over:
                 return False
-            self.verdict, self.is_over = verdict, True
-            link, self._outlet = self._link, None
+            self.close_reason, self.is_over = close_reason, True
+            connection, self._outlet = self._connection, None
             self._backlog = Backlog()
             self._replay.clear()
             self._changed.notify_all()
-        if link is not None:
-            link.end(verdict)
+        if connection is not None:
+            connection.end(close_reason)
         return True
 
-    def _await_receipts(self) -> None:
+    def _await_acks(self) -> None:
         while True:
             with self._lock:
                 if not self._replay.is_full():
                     return
-                link = self._turn_to_read()
-            if link is not None:
-                self._read(link, None)
+                connection = self._turn_to_read()
+            if connection is not None:
+                self._read(connection, None)
 
-    def _turn_to_read(self) -> Link | None:
-        """Needs the lock. Either the link, for `_read`, or None once something has changed."""
-        if self._link is not None and not self._is_being_read:
+    def _turn_to_read(self) -> Connection | None:
+        """Needs the lock. The connection, for `_read`, or None once something has changed."""
+        if self._connection is not None and not self._is_being_read:
             self._is_being_read = True
-            return self._link
+            return self._connection
         self._waiters += 1
         self._changed.wait()
         self._waiters -= 1
         return None
 
-    def _read(self, link: Link, place: Placer | None) -> Arrival | None:
+    def _read(self, connection: Connection, place: Placer | None) -> Arrival | None:
         """With no `place`, the batch is ahead of its turn."""
         frame = None
         try:
-            frame = link.receive(None, place)
+            frame = connection.receive(None, place)
             batch, data = framing.decode(Batch, frame or b"")
             with self._lock:
                 self._is_being_read = False
                 if self._waiters:
                     self._changed.notify_all()
-                # The welcome on a newer link did not count this frame, so it will come again.
-                if link is not self._link or self.is_over:
+                # The welcome on a newer connection did not count this frame, so it will come again.
+                if connection is not self._connection or self.is_over:
                     return None
                 if self._count(batch) and frame:
                     if place is not None:
@@ -168,7 +168,7 @@ class Tether:
         except Error as error:
             self._on_end(error)
         if frame is None:
-            self._lose(link)
+            self._lose(connection)
         return None
 
     def _count(self, batch: Batch) -> int:
@@ -183,13 +183,13 @@ class Tether:
         self._commands += count
         return count
 
-    def _lose(self, link: Link) -> None:
+    def _lose(self, connection: Connection) -> None:
         if not self._can_resume:
             self._on_end(None)
             return
         with self._lock:
-            if link is not self._link or self.is_over:
+            if connection is not self._connection or self.is_over:
                 return
-            self._link = self._outlet = None
+            self._connection = self._outlet = None
             self._on_change(True)
-        link.drop()
+        connection.drop()

@@ -1,4 +1,4 @@
-"""The sockets at which clients open lanes, and the tickets that let them in."""
+"""The sockets at which clients open transports, and the tickets that let them in."""
 
 from __future__ import annotations
 
@@ -21,46 +21,46 @@ from urllib.parse import unquote
 
 import psutil
 
-from outboard_proto import lanes
+from outboard_proto import transports
 from outboard_proto.addresses import Address
-from outboard_proto.lanes import EncryptedLane, Lane, SharedLane
+from outboard_proto.transports import SharedMemoryTransport, SocketTransport, TlsTransport
 from outboard_proto.v1.outboard_pb2 import LaneOffer
-from outboard_server.wire import listening
+from outboard_server.transport import grpc_listener
 
 if TYPE_CHECKING:
     from outboard_server.access.certificates import Certificates
-from outboard_server.wire.sockets import listen_on_tcp
+from outboard_server.transport.sockets import listen_on_tcp
 
 _log = logging.getLogger(__name__)
 
 MAX_HANDSHAKES = 128
-"""A further one displaces the oldest, so that strangers cannot keep the door shut by idling."""
+"""A further one displaces the oldest, so that strangers cannot keep others out by idling."""
 _REST_SECONDS = 0.1
 
 
 class _Admission(NamedTuple):
     """What an offer's tickets are good for, once."""
 
-    lane: str
+    transport_name: str
     proof: bytes
-    attach: Callable[[Lane], None]
+    attach: Callable[[SocketTransport], None]
     withdraw: Callable[[], None]
 
 
-class LaneDoors:
-    """Raises OSError if the tcp lane's port cannot be had."""
+class SocketListeners:
+    """Raises OSError if the tcp transport's port cannot be had."""
 
     def __init__(self, bound: Address, tcp_port: int, certificates: Certificates | None) -> None:
         self._bound, self._certificates = bound, certificates
         self._lock = threading.Lock()
         self._admissions: dict[bytes, _Admission] = {}  # by digest, so that timing tells nothing
         self._handshakes: dict[socket.socket, float] = {}  # with deadlines, the oldest first
-        self._doors: dict[str, socket.socket] = {}
+        self._listeners: dict[str, socket.socket] = {}
         if not bound.path:
-            self._doors["tcp"] = listen_on_tcp(bound, tcp_port)
+            self._listeners["tcp"] = listen_on_tcp(bound, tcp_port)
         if hasattr(os, "memfd_create"):
             try:
-                self._doors["local"] = _listen_locally(bound)
+                self._listeners["local"] = _listen_locally(bound)
             except OSError as error:
                 _log.warning("there is no local lane: %s", error.strerror or error)
         self._stop, self._stopped = socket.socketpair()
@@ -68,32 +68,32 @@ class LaneDoors:
         self._thread.start()
 
     def close(self) -> None:
-        """Lanes that are open carry on."""
+        """Transports that are open carry on."""
         self._stop.close()
         self._thread.join()
-        if self._bound.path and "local" in self._doors:
-            Path(self._bound.path + lanes.SIBLING_SUFFIX).unlink(missing_ok=True)
-        for each in (self._stopped, *self._doors.values()):
+        if self._bound.path and "local" in self._listeners:
+            Path(self._bound.path + transports.SIBLING_SUFFIX).unlink(missing_ok=True)
+        for each in (self._stopped, *self._listeners.values()):
             each.close()
 
     def offer(
         self,
         wanted: Collection[str],
         peer: str,
-        attach: Callable[[Lane], None],
+        attach: Callable[[SocketTransport], None],
         when_over: Callable[[Callable[[], None]], None],
     ) -> LaneOffer:
         """`peer` is in gRPC's notation. The offer holds until `when_over` calls back."""
-        offer = LaneOffer(proof=secrets.token_bytes(lanes.SECRET_BYTES))
-        if tcp := self._doors.get("tcp"):
+        offer = LaneOffer(proof=secrets.token_bytes(transports.SECRET_BYTES))
+        if tcp := self._listeners.get("tcp"):
             offer.client = unquote(peer.partition(":")[2])
             offer.hosts.extend(_own_hosts() if self._bound.is_wildcard else tcp.getsockname()[:1])
             offer.port, offer.tcp_port = self._bound.port, tcp.getsockname()[1]
-            if local := self._doors.get("local"):
+            if local := self._listeners.get("local"):
                 offer.local_name = local.getsockname()[1:].decode()
         digests = {}
-        for name in self._doors.keys() & wanted:
-            offer.tickets[name] = secrets.token_bytes(lanes.SECRET_BYTES)
+        for name in self._listeners.keys() & wanted:
+            offer.tickets[name] = secrets.token_bytes(transports.SECRET_BYTES)
             digests[name] = _digest(offer.tickets[name])
         withdraw = functools.partial(self._withdraw, digests.values())
         for name, digest in digests.items():
@@ -108,9 +108,9 @@ class LaneDoors:
     def _accept(self) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(self._stopped, selectors.EVENT_READ)
-            for name, door in self._doors.items():
-                door.setblocking(False)
-                selector.register(door, selectors.EVENT_READ, name)
+            for name, listener in self._listeners.items():
+                listener.setblocking(False)
+                selector.register(listener, selectors.EVENT_READ, name)
             while True:
                 for key, _ in selector.select(self._end_overdue_handshakes()):
                     if key.data is None:
@@ -123,11 +123,11 @@ class LaneDoors:
                         time.sleep(_REST_SECONDS)
 
     def _begin_handshake(self, name: str) -> None:
-        connection, _ = self._doors[name].accept()
-        handle = connection.dup()  # since TLS takes the socket over
+        sock, _ = self._listeners[name].accept()
+        handle = sock.dup()  # since TLS takes the socket over
         with self._lock:
-            self._handshakes[handle] = time.monotonic() + listening.HANDSHAKE_SECONDS
-        arguments = name, connection, handle
+            self._handshakes[handle] = time.monotonic() + grpc_listener.HANDSHAKE_SECONDS
+        arguments = name, sock, handle
         threading.Thread(None, self._shake_hands, "outboard-lane", arguments, daemon=True).start()
 
     def _end_overdue_handshakes(self) -> float | None:
@@ -142,46 +142,46 @@ class LaneDoors:
                     handle.shutdown(socket.SHUT_RDWR)
         return None
 
-    def _shake_hands(self, name: str, connection: socket.socket, handle: socket.socket) -> None:
+    def _shake_hands(self, name: str, sock: socket.socket, handle: socket.socket) -> None:
         with handle, contextlib.suppress(OSError), contextlib.ExitStack() as unless_admitted:
             try:
-                unless_admitted.enter_context(connection).setblocking(True)
+                unless_admitted.enter_context(sock).setblocking(True)
                 if name == "tcp":
-                    lanes.tune(connection)
+                    transports.tune(sock)
                     if self._certificates is not None:
                         context = self._certificates.context()
-                        connection = context.wrap_socket(connection, server_side=True)
-                        unless_admitted.enter_context(connection)
-                ticket = lanes.read_secret(connection)
+                        sock = context.wrap_socket(sock, server_side=True)
+                        unless_admitted.enter_context(sock)
+                ticket = transports.read_secret(sock)
             finally:
                 with self._lock:
                     self._handshakes.pop(handle, None)
             with self._lock:
                 admission = self._admissions.get(_digest(ticket))
-                if admission is None or admission.lane != name:
+                if admission is None or admission.transport_name != name:
                     return
                 admission.withdraw()
-            _admit(connection, admission)
+            _admit(sock, admission)
             unless_admitted.pop_all()
 
 
-def _admit(connection: socket.socket, admission: _Admission) -> None:
-    """The link has its lane before the client has the proof, on which it switches."""
-    if admission.lane == "tcp":
-        is_encrypted = isinstance(connection, ssl.SSLSocket)
-        lane = (EncryptedLane if is_encrypted else Lane)(connection)
-        admission.attach(lane)
-        lane.write([admission.proof])
+def _admit(sock: socket.socket, admission: _Admission) -> None:
+    """The connection has its transport before the client has the proof, on which it switches."""
+    if admission.transport_name == "tcp":
+        is_encrypted = isinstance(sock, ssl.SSLSocket)
+        transport = (TlsTransport if is_encrypted else SocketTransport)(sock)
+        admission.attach(transport)
+        transport.write([admission.proof])
         return
     segment = os.memfd_create("outboard-lane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
-        os.ftruncate(segment, lanes.SEGMENT_BYTES)
+        os.ftruncate(segment, transports.SEGMENT_BYTES)
         # Touching a page beyond the end of a segment that had shrunk would kill the server.
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(segment, fcntl.F_ADD_SEALS, seals)
-        lane = SharedLane(connection, segment, is_server=True)
-        admission.attach(lane)
-        socket.send_fds(connection, [admission.proof], [segment])
+        transport = SharedMemoryTransport(sock, segment, is_server=True)
+        admission.attach(transport)
+        socket.send_fds(sock, [admission.proof], [segment])
     finally:
         os.close(segment)
 
@@ -194,7 +194,7 @@ def _listen_locally(bound: Address) -> socket.socket:
     """Whoever can reach the gRPC socket can reach this: by the folder, or the network namespace."""
     name = f"\0outboard-{secrets.token_hex(16)}"
     if bound.path:
-        name = bound.path + lanes.SIBLING_SUFFIX
+        name = bound.path + transports.SIBLING_SUFFIX
         if Path(name).is_socket():  # a dead server's, since this one has the gRPC socket
             Path(name).unlink()
     return socket.create_server(name, family=socket.AF_UNIX)

@@ -1,1 +1,0 @@
-"""How frames reach a session and leave it: the ports, gRPC calls and lanes."""
