@@ -27,7 +27,7 @@ def open_backend(monkeypatch):
     """Opens one in this process, and returns the options that a GPU's client would get."""
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    monkeypatch.setattr(backends._jax, "set_tracebacks_enabled", lambda _: None)
+    monkeypatch.setattr(backends.private, "set_tracebacks_enabled", lambda _: None)
 
     def open_backend(is_embedded=False, **variables):
         os.environ.update(variables)

@@ -22,7 +22,9 @@ DEFAULT_LEVEL = f"--{LEVEL}=4"
 def written():
     """What jaxlib serializes, by XLA_FLAGS."""
     return {
-        flags: bytes.fromhex(run_python(debug_options._PRINT_DEFAULTS, XLA_FLAGS=flags).stdout)
+        flags: bytes.fromhex(
+            run_python(debug_options.private.PRINT_DEFAULT_OPTIONS, XLA_FLAGS=flags).stdout
+        )
         for flags in ("", OPERATOR, EMPTIED)
     }
 
@@ -83,7 +85,7 @@ def test_the_operators_flag_decides_a_result_until_a_client_names_it(tmp_path):
 
 
 def test_the_servers_cuda_folder_is_named(monkeypatch):
-    monkeypatch.setattr(debug_options.lib, "cuda_path", "/the/servers/cuda")
+    monkeypatch.setattr(debug_options.private, "cuda_path", "/the/servers/cuda")
     assert b"/the/servers/cuda" in debug_options.server_defaults.__wrapped__()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from outboard_proto import versions
 from outboard_server.xla.backend import Backend
-from outboard_server.xla.building import JAXLIB_BUILD
+from outboard_server.xla.private import JAXLIB_BUILD
 
 _FLAG_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _CPU_FIELDS = ("vendor_id", "model", "flags", "CPU implementer", "CPU part", "Features")

@@ -11,12 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
-from jax._src import lib
 from jax.experimental.layout import Format, Layout
-from jaxlib import _jax, gpu_solver, xla_client
-from jaxlib.cpu import _lapack
 from jaxlib.mlir.dialects import stablehlo
 
 from outboard_proto import dtypes, properties, versions
@@ -26,6 +22,7 @@ from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import devices_pb2, tensor_pb2
 from outboard_server.memory.staging import SMALLEST_KEPT, Disposal, StagingMemory
 from outboard_server.tensors import Buffer, Memory, Swapped, TensorType
+from outboard_server.xla import private
 from outboard_server.xla.errors import translate
 
 # jaxlib answers for a device attribute by name, but cannot list them.
@@ -47,7 +44,7 @@ def open_backend(
     platform: str | None, cpu_devices: int | None, is_embedded: bool = False
 ) -> Backend:
     """Start the process's one PJRT client. With no platform, take the best there is."""
-    versions.check_jaxlib(jaxlib.__version__)
+    versions.check_jaxlib(private.JAXLIB_VERSION)
     # XLA preallocates this share of a GPU. Growing instead, it would take regions that it never
     # merges, and refuse large arrays for which the ledger has room. An embedded server stands in
     # for one program's JAX, so it leaves as much to others as that does.
@@ -73,20 +70,20 @@ def open_backend(
             "package such as jax[cuda13] and, in a container, --gpus. A TPU needs jax[tpu]."
         ) from None
     # JAX does these while it lowers, which here happens in another process.
-    _lapack.initialize()
-    gpu_solver.initialize_hybrid_kernels()
-    _jax.set_tracebacks_enabled(False)
+    private.initialize_lapack()
+    private.initialize_hybrid_kernels()
+    private.set_tracebacks_enabled(False)
     return Backend(client)
 
 
 class Backend:
     """Thread-safe. Methods raise only `outboard_proto.errors`."""
 
-    jaxlib_version: str = jaxlib.__version__
+    jaxlib_version: str = private.JAXLIB_VERSION
 
     def __init__(self, client: Any) -> None:
         self.client = client
-        self.platform: str = client._raw_platform
+        self.platform: str = private.raw_platform(client)
         self.devices: dict[int, Any] = {device.id: device for device in client.local_devices()}
         defaults = [(id, device.default_memory().kind) for id, device in self.devices.items()]
         every = [
@@ -107,7 +104,7 @@ class Backend:
         self._defaults = {memory.device_id: memory for memory in self.memories if memory.on_device}
         self._by_kind = {(memory.device_id, memory.kind): memory for memory in self.memories}
         self._shardings = [
-            xla_client.SingleDeviceSharding(self.devices[memory.device_id], memory_kind=memory.kind)
+            private.SingleDeviceSharding(self.devices[memory.device_id], memory_kind=memory.kind)
             for memory in self.memories
         ]
         self._staging = StagingMemory()
@@ -185,11 +182,11 @@ class Backend:
 
     def isolate_thread(self) -> None:
         """Let this thread's CPU executions overtake those of other threads."""
-        _jax.set_execution_stream_id(next(self._streams))
+        private.set_execution_stream_id(next(self._streams))
 
     def free_host_memory(self) -> None:
         """jaxlib holds on to the host arrays of dead buffers until it is next asked."""
-        _jax.collect_garbage()
+        private.collect_garbage()
 
     def free_bulky(self, last: list[Buffer]) -> None:
         """Unmapping a CPU result takes a third as long as sending it, so nobody waits for that.
@@ -222,7 +219,7 @@ class Backend:
         device = self.devices[type.memory.device_id]
         try:
             sharding = self.sharding(type.memory)
-            buffer = xla_client.batched_device_put(
+            buffer = private.batched_device_put(
                 aval(type.spec), sharding, [array], [device], enable_x64=True
             )
             if type.nbytes >= SMALLEST_KEPT:
@@ -236,7 +233,7 @@ class Backend:
     def special_layout(self, buffer: Buffer) -> Any:
         """What `put` needs to make the buffer again, or None if its layout is the default."""
         try:
-            layout = buffer._pjrt_layout
+            layout = private.pjrt_layout(buffer)
             default = self.client.get_default_layout(buffer.dtype, buffer.shape, buffer.device)
         except Exception as error:
             raise translate(error) from None
@@ -244,10 +241,9 @@ class Backend:
 
     def copy(self, buffer: Buffer, memory: Memory) -> Buffer:
         sharding = self.sharding(memory)
-        always = xla_client.ArrayCopySemantics.ALWAYS_COPY
         try:
-            (copy,) = xla_client.batched_copy_array_to_devices_with_sharding(
-                [buffer], [sharding._internal_device_list], [sharding], [always]
+            (copy,) = private.batched_copy(
+                [buffer], [private.device_list(sharding)], [sharding], [private.ALWAYS_COPY]
             )
         except Exception as error:
             raise translate(error) from None
@@ -279,8 +275,8 @@ class Backend:
             buffer.block_until_ready()  # jaxlib aborts on reading one that was never allocated
             if self.platform != "cpu":
                 # An array keeps its host copy for life, so a short-lived alias makes the copy.
-                buffer = xla_client.ArrayImpl(buffer.aval, buffer.sharding, [buffer], True, True)
-            array: Array = buffer._single_device_array_to_np_array_did_copy()[0]
+                buffer = private.ArrayImpl(buffer.aval, buffer.sharding, [buffer], True, True)
+            array: Array = private.to_numpy_did_copy(buffer)[0]
         except Exception as error:
             raise translate(error) from None
         return array
@@ -303,7 +299,7 @@ def _host_bytes() -> int:
 
 
 def _preallocates() -> bool:
-    options = xla_client.generate_pjrt_gpu_plugin_options()
+    options = private.gpu_plugin_options()
     return options["allocator"] in ("default", "bfc") and bool(options.get("preallocate", True))
 
 
@@ -318,7 +314,7 @@ def _cuda_library_versions() -> dict[str, int]:
     found = {}
     for name in ("cuda_runtime", "cuda_driver", "cudnn", "cusolver", "cublas", "cusparse", "cufft"):
         with contextlib.suppress(AttributeError, RuntimeError):  # it is not installed
-            found[name] = getattr(lib.cuda_versions, f"{name}_get_version")()
+            found[name] = getattr(private.cuda_versions, f"{name}_get_version")()
     return found
 
 

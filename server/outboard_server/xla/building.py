@@ -9,15 +9,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jaxlib
-from jax._src import xla_bridge
-from jaxlib import _jax, xla_client
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from outboard_proto import versions
 from outboard_proto.errors import Unimplemented
 from outboard_proto.v1.programs_pb2 import Compiled
+from outboard_server.xla import private
 from outboard_server.xla.callback_sites import CallbackSite
 from outboard_server.xla.descriptions import TOKEN, describe
 from outboard_server.xla.errors import translating
@@ -26,9 +24,8 @@ from outboard_server.xla.options import Options
 from outboard_server.xla.partitioning import Ask, asking_client
 from outboard_server.xla.programs import Program
 
-JAXLIB_BUILD = f"{jaxlib.__version__} {getattr(jaxlib.version, '_git_hash', '')}"
 # jaxlib 0.10 crashes when it serializes a partitioned program that takes a token.
-_TOKENS_CRASH = versions.numbers(jaxlib.__version__) < (0, 11)
+_TOKENS_CRASH = versions.numbers(private.JAXLIB_VERSION) < (0, 11)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +38,8 @@ class Build:
 def open_cpu(devices: int) -> Any:
     """A client to compile with. Unlike `jax.devices`, this wakes no accelerator's plugin."""
     jax.config.update("jax_num_cpu_devices", devices)
-    _jax.set_tracebacks_enabled(False)
-    return xla_bridge.make_cpu_client()
+    private.set_tracebacks_enabled(False)
+    return private.make_cpu_client()
 
 
 def build(program: Program, options: Options, client: Any, ask: Ask) -> Build:
@@ -113,4 +110,4 @@ def load(
 
 def _devices(options: Options, client: Any) -> Any:
     by_id = {device.id: device for device in client.local_devices()}
-    return xla_client.DeviceList(tuple(by_id[id] for id in options.device_ids))
+    return private.DeviceList(tuple(by_id[id] for id in options.device_ids))

@@ -9,13 +9,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 
-from jax._src import lib
-from jaxlib import xla_client
-
 from outboard_proto.errors import Internal
 from outboard_proto.formats import xla_pb2
 from outboard_server.xla import allowed_options as allowed
-from outboard_server.xla import fields
+from outboard_server.xla import fields, private
 from outboard_server.xla.backend import WAIT_FOR_COLLECTIVES
 
 Fields = dict[int, bytes]
@@ -24,22 +21,16 @@ Fields = dict[int, bytes]
 _ALLOWED = frozenset(allowed.DEBUG_FIELDS.values())
 _PORTABLE = frozenset(allowed.DEBUG_FIELDS[name] for name in allowed.PORTABLE_FIELDS)
 _ALWAYS_SENT = allowed.DEBUG_FIELDS["xla_backend_optimization_level"]
-_PRINT_DEFAULTS = """
-from jaxlib import xla_client
-options = xla_client.CompileOptions()
-options.executable_build_options.debug_options
-print(options.SerializeAsString().hex())
-"""
 
 
 @functools.cache
 def server_defaults() -> bytes:
     """An xla.CompileOptionsProto with the operator's flags."""
-    options = xla_client.CompileOptions()
+    options = private.CompileOptions()
     debug = options.executable_build_options.debug_options  # asking fills them from XLA_FLAGS
     # JAX names its own machine's CUDA folder in every compile, which here would be the client's.
-    if lib.cuda_path and "xla_gpu_cuda_data_dir" not in os.environ.get("XLA_FLAGS", ""):
-        debug.xla_gpu_cuda_data_dir = lib.cuda_path
+    if private.cuda_path and "xla_gpu_cuda_data_dir" not in os.environ.get("XLA_FLAGS", ""):
+        debug.xla_gpu_cuda_data_dir = private.cuda_path
     return bytes(options.SerializeAsString())
 
 
@@ -72,7 +63,8 @@ def _xla_defaults() -> Fields:
     """What jaxlib would send with no flags. It reads them once, so only a new process can tell."""
     if os.environ.get("XLA_FLAGS", "").split() in ([], [WAIT_FOR_COLLECTIVES]):
         return _of(server_defaults())
-    command, environment = [sys.executable, "-P", "-c", _PRINT_DEFAULTS], os.environ.copy()
+    command = [sys.executable, "-P", "-c", private.PRINT_DEFAULT_OPTIONS]
+    environment = os.environ.copy()
     del environment["XLA_FLAGS"]
     try:
         printed = subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL)

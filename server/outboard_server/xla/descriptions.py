@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlib import xla_client
-
 from outboard_proto import dtypes, properties
 from outboard_proto.errors import ResourceExhausted, Unimplemented
 from outboard_proto.formats import xla_pb2
 from outboard_proto.framing import write_varint
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compiled
-from outboard_server.xla import fields
+from outboard_server.xla import fields, private
 from outboard_server.xla.options import Options
 from outboard_server.xla.programs import Program
 from outboard_server.xla.shardings import as_tiles
@@ -30,7 +28,7 @@ def describe(loaded: Any, program: Program, options: Options) -> tuple[Compiled,
         is_computation = number == xla_pb2.HloModule.COMPUTATIONS_FIELD_NUMBER
         (computations if is_computation else others).append(field)
     hlo = xla_pb2.HloModule.FromString(b"".join(others))
-    signature = xla_client.XlaComputation(hlo.SerializeToString()).program_shape()
+    signature = private.XlaComputation(hlo.SerializeToString()).program_shape()
     parameters = [leaf for shape in signature.parameter_shapes() for leaf in _leaves(shape)]
     results = _leaves(signature.result_shape())
     build = options.message.executable_build_options

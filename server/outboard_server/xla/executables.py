@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jax._src.interpreters import pxla
-from jaxlib import xla_client
 
 from outboard_proto import dtypes, properties
 from outboard_proto.errors import InvalidArgument
@@ -19,7 +17,7 @@ from outboard_proto.formats.compiling_pb2 import Facts
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compiled
 from outboard_server.tensors import Buffer, Tensor, tensor_type
-from outboard_server.xla import callback_sites
+from outboard_server.xla import callback_sites, private
 from outboard_server.xla.autotuning import callback_runs
 from outboard_server.xla.backend import Backend, aval
 from outboard_server.xla.descriptions import TOKEN, has_open_control_flow, without_sources
@@ -122,7 +120,7 @@ class Executable:
             if type.spec.dtype == dtypes.TOKEN:
                 return None
             sharding = self._backend.sharding(type.memory)
-            handlers[type] = pxla.global_aval_to_result_handler(aval(type.spec), sharding, True)
+            handlers[type] = private.result_handler(aval(type.spec), sharding, True)
         return [handlers[type] for type in self.output_types]
 
     def anonymous_program(self) -> bytes:
@@ -204,7 +202,7 @@ class Executable:
             return buffers
         # jaxlib wants one array a parameter, but looks only at its shards.
         return [
-            xla_client.ArrayImpl(
+            private.ArrayImpl(
                 first.aval,
                 _replicated(self._devices, first.sharding.memory_kind),
                 buffers[position :: self.parameter_count],
@@ -224,5 +222,5 @@ class Executable:
 
 @functools.lru_cache(maxsize=256)
 def _replicated(devices: tuple[Any, ...], memory_kind: str) -> Any:
-    replicate = xla_client.HloSharding.replicate()
-    return xla_client.GSPMDSharding(devices, replicate, memory_kind=memory_kind)
+    replicate = private.HloSharding.replicate()
+    return private.GSPMDSharding(devices, replicate, memory_kind=memory_kind)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ctypes
 import importlib
 from pathlib import Path
-from typing import Any
 
 import jax
-from jaxlib import xla_client
 
 from outboard_proto.errors import InvalidArgument
+from outboard_server.xla import private
 
 _XLA_PLATFORMS = {"cuda": "CUDA", "rocm": "ROCM"}
 
@@ -24,7 +23,8 @@ def load_handlers(source: str, platform: str) -> None:
     library, _, symbol = place.rpartition(":")
     try:
         if not has_target:
-            operator_targets.update(_registered_by(target))
+            with private.recording_targets(operator_targets):
+                importlib.import_module(target)
             return
         if not (target and library and symbol):
             raise ValueError("write TARGET=LIBRARY:SYMBOL, or the name of a Python module")
@@ -35,20 +35,3 @@ def load_handlers(source: str, platform: str) -> None:
         operator_targets.add(target)
     except Exception as error:
         raise InvalidArgument(f"cannot load --ffi {source}: {error}") from None
-
-
-def _registered_by(module: str) -> set[str]:
-    """jaxlib can list only the CPU's targets, so watch the others being registered."""
-    register, names = xla_client.register_custom_call_target, set()
-    before = set(xla_client.custom_call_targets("cpu"))
-
-    def record(name: str, *arguments: Any, **keywords: Any) -> None:
-        names.add(name)
-        register(name, *arguments, **keywords)
-
-    xla_client.register_custom_call_target = record
-    try:
-        importlib.import_module(module)
-    finally:
-        xla_client.register_custom_call_target = register
-    return names | (set(xla_client.custom_call_targets("cpu")) - before)

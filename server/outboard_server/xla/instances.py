@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxlib import xla_client
 
 from outboard_proto.errors import Internal
+from outboard_server.xla import private
 from outboard_server.xla.callback_sites import CallbackSite
 
 HostCallback = Callable[[int, CallbackSite, Sequence[Any]], tuple[Any, ...]]
@@ -80,8 +80,8 @@ def _stub(function: Callable[..., Any], site: CallbackSite, client: Any) -> Any:
         return function
     return client.make_python_callback_from_host_send_and_recv(
         function,
-        [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.sent],
-        [xla_client.Shape.array_shape(spec.dtype, spec.shape) for spec in site.results],
+        [private.array_shape(spec.dtype, spec.shape) for spec in site.sent],
+        [private.array_shape(spec.dtype, spec.shape) for spec in site.results],
         site.send_channels,
         site.recv_channels,
         lambda function: b"",  # jaxlib wants a way to serialize it, but each load brings its own

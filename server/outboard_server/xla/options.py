@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from jaxlib import xla_client
 
 from outboard_proto.errors import (
     InvalidArgument,
@@ -19,7 +18,7 @@ from outboard_proto.errors import (
 )
 from outboard_proto.formats import xla_pb2
 from outboard_server.xla import allowed_options as allowed
-from outboard_server.xla import debug_options
+from outboard_server.xla import debug_options, private
 from outboard_server.xla.backend import Backend
 
 MAX_OPTIONS_BYTES = 32 << 20  # room for a profile that guides the compiler
@@ -43,7 +42,7 @@ class Options:
         return xla_pb2.CompileOptions.FromString(self.serialized)
 
     def for_jaxlib(self) -> object:
-        return xla_client.CompileOptions.ParseFromString(self.serialized)
+        return private.CompileOptions.ParseFromString(self.serialized)
 
 
 def read_options(data: bytes, backend: Backend, same_jaxlib: bool = False) -> Options:
@@ -119,8 +118,8 @@ def options_for(
     device_id: int, overrides: dict[str, str | bool | int], backend: Backend
 ) -> Options:
     """The options of a single-device program that the server itself has lowered."""
-    options = xla_client.CompileOptions()
-    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device_id]]))
+    options = private.CompileOptions()
+    options.device_assignment = private.DeviceAssignment.create(np.array([[device_id]]))
     options.env_option_overrides = sorted(overrides.items())
     return read_options(options.SerializeAsString(), backend, same_jaxlib=True)
 

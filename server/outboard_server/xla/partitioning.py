@@ -12,11 +12,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax._src import xla_bridge
-from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from outboard_proto.v1.programs_pb2 import Partitioned, Partitioning
+from outboard_server.xla import private
 from outboard_server.xla.allowed_targets import INSPECT_SHARDING
 from outboard_server.xla.programs import Program
 from outboard_server.xla.shardings import read_sharding, write_sharding
@@ -40,7 +39,7 @@ def asking_client(program: Program, ask: Ask) -> Iterator[None]:
                 theirs = bytes(attributes["backend_config"].value_bytes)
                 if attributes["call_target_name"].value == INSPECT_SHARDING:
                     inspectors.append(functools.partial(_inspect, ask, theirs))
-                    ours = xla_client.encode_inspect_sharding_callback(inspectors[-1])
+                    ours = private.encode_inspect_sharding_callback(inspectors[-1])
                 else:
                     keys.append(ours := b"%d" % next(_keys))
                     _calls[ours] = ask, theirs
@@ -55,10 +54,10 @@ def asking_client(program: Program, ask: Ask) -> Iterator[None]:
 @functools.cache
 def _register_partitioner() -> None:
     register = functools.partial(
-        xla_client.register_custom_call_partitioner, _TARGET, _propagate, _partition, _infer, True
+        private.register_custom_call_partitioner, _TARGET, _propagate, _partition, _infer, True
     )
     register()
-    xla_bridge.register_plugin_callbacks(register)
+    private.register_plugin_callbacks(register)
 
 
 def _inspect(ask: Ask, key: bytes, sharding: Any) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import time
 
-from jaxlib import _profiler
-
+from outboard_server.xla import private
 from outboard_server.xla.errors import translating
 
 
@@ -13,11 +12,11 @@ class Profile:
     """It begins when it is made. XLA refuses a second while one is running."""
 
     def __init__(self) -> None:
-        options = _profiler.ProfileOptions()
+        options = private.ProfileOptions()
         options.python_tracer_level = 0  # it would slow every session, to show the server's code
         with translating():
             self.started = time.perf_counter()
-            self._session = _profiler.ProfilerSession(options)
+            self._session = private.ProfilerSession(options)
 
     def stop(self) -> bytes:
         """A serialized XSpace."""

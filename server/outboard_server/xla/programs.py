@@ -10,8 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax._src.interpreters import mlir
-from jaxlib import _jax
 from jaxlib.mlir import ir, passmanager
 
 from outboard_proto.errors import InvalidArgument, Unimplemented
@@ -23,6 +21,7 @@ from outboard_server.xla import (
     collectives,
     cpu_kernels,
     limits,
+    private,
     unwritten_memory,
 )
 from outboard_server.xla.callback_sites import CallbackSite as CallbackSite
@@ -64,7 +63,7 @@ class Program:
 
 
 def new_context() -> Any:
-    return mlir.make_ir_context()
+    return private.make_ir_context()
 
 
 def read_program(code: bytes, request: Read, context: Any = None) -> Program:
@@ -85,15 +84,15 @@ def read_partition_body(code: bytes, request: Read) -> tuple[Facts, bytes]:
         raise InvalidArgument("a partition rule's function cannot call back into the client")
     if body.changed_targets:
         raise unlisted_target(body.changed_targets[0])
-    return body.facts, mlir.module_to_bytecode(body.module)
+    return body.facts, private.module_to_bytecode(body.module)
 
 
 def _parse(code: bytes, format: int, context: Any) -> Any:
     try:
         if format == Compile.FORMAT_HLO:
-            code = _jax.mlir.hlo_to_stablehlo(code)
+            code = private.hlo_to_stablehlo(code)
         if code.startswith(_BYTECODE):
-            return _jax.mlir.deserialize_portable_artifact(code, context=context)
+            return private.deserialize_portable_artifact(code, context=context)
         return ir.Module.parse(code, context=context)
     except Exception as error:
         raise InvalidArgument(f"the program is not StableHLO that can be read: {error}") from None

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxlib import xla_client
+from outboard_server.xla import private
 
 
 def read_sharding(data: bytes) -> Any:
-    proto = xla_client.OpSharding()
+    proto = private.OpSharding()
     proto.ParseFromString(data)
-    return xla_client.HloSharding.from_proto(proto)
+    return private.HloSharding.from_proto(proto)
 
 
 def write_sharding(sharding: Any) -> bytes:
     # From 0.11 on a sharding may name mesh axes, which early 0.10 would read as replicated.
-    if to_tiles := getattr(xla_client.HloSharding, "v3_to_v2_sharding", None):
+    if to_tiles := getattr(private.HloSharding, "v3_to_v2_sharding", None):
         sharding = to_tiles(sharding)
     return bytes(sharding.to_proto().SerializeToString())
 
