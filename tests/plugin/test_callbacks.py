@@ -1,6 +1,8 @@
 """Host callbacks run in the client that launched them."""
 
+import contextvars
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +10,27 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 
-from servers import eventually
+from servers import eventually, run_python
 
 pytestmark = pytest.mark.usefixtures("remote")
 
 
-@pytest.fixture(autouse=True)
-def forget_failures():
-    """JAX raises a failed callback's error at every barrier, until another callback has run."""
-    yield
-    jax._src.dispatch.runtime_tokens.clear()
+def check(value):
+    if value < 0:
+        raise ValueError(f"{value} is negative")
+    return value
+
+
+KINDS = {
+    "pure": lambda f, x: jax.pure_callback(f, x, x),
+    "io": lambda f, x: io_callback(f, x, x),
+    "ordered": lambda f, x: io_callback(f, x, x, ordered=True),
+    "debug": lambda f, x: (jax.debug.callback(f, x), x + 0)[1],
+}
+
+
+def program(kind, callback):
+    return jax.jit(lambda x: KINDS[kind](callback, x))
 
 
 def test_debug_print(capsys):
@@ -94,19 +107,109 @@ def test_callbacks_of_two_threads_may_wait_for_each_other():
     assert sorted(results) == [1, 2]
 
 
-def test_an_exception_reaches_the_caller_and_the_program_can_run_again():
-    def check(value):
-        if value < 0:
-            raise ValueError(f"{value} is negative")
-        return value
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("read", [np.asarray, lambda y: jax.block_until_ready([y + 1, y])])
+def test_an_error_that_was_caught_is_not_raised_again(kind, read):
+    run = program(kind, check)
+    for then in (jax.effects_barrier, lambda: None):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="ValueError: -1 is neg") as raised:
+            read(run(np.int32(-1)))
+        assert "outboard_server" not in str(raised.value)
+        then()
+        assert int(run(np.int32(4))) == 4
+    jax.effects_barrier()
 
-    run = jax.jit(lambda x: jax.pure_callback(check, x, x))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="ValueError: -1 is negative") as raised:
-        (run(np.int32(-1)) + 1).block_until_ready()
-    assert "outboard_server" not in str(raised.value)
+
+@pytest.mark.parametrize("kind", ["pure", "io", "debug"])
+def test_an_error_that_nobody_read_is_raised_by_one_barrier(kind):
+    run = program(kind, check)
+    _, caught, probed, _, _ = [run(np.int32(number)) for number in (1, -1, -1, -2, 2)]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="-1 is negative"):
+        caught.block_until_ready()
+    probed.copy_to_host_async()
+    eventually(probed.is_ready)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="-1 is negative") as raised:
+        jax.effects_barrier()
+    assert raised.value.__notes__[1:] == ["  ValueError: -2 is negative"]
+    jax.effects_barrier()
+
+
+def test_a_later_ordered_callback_does_not_hide_an_error_that_nobody_read():
+    run = program("ordered", check)
+    run(np.int32(-1))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="-1 is negative"):
+        run(np.int32(1))  # which raises it in some versions of JAX
+        jax.effects_barrier()
+    assert int(run(np.int32(2))) == 2
+    jax.effects_barrier()
+
+
+def test_a_threads_error_is_its_own_until_it_ends():
+    run = program("io", check)
+    with ThreadPoolExecutor(1) as pool:
+        eventually(pool.submit(run, np.int32(-1)).result().is_ready)
+        jax.effects_barrier()
     with pytest.raises(jax.errors.JaxRuntimeError, match="-1 is negative"):
         jax.effects_barrier()
-    assert int(run(np.int32(4))) == 4
+
+
+@pytest.mark.parametrize("is_caught", [True, False])
+def test_only_an_error_that_nobody_read_fails_the_exit(server, is_caught):
+    code = f"""
+        import contextlib, logging, jax, numpy as np
+        logging.disable()
+        invert = jax.jit(lambda x: (jax.debug.callback(lambda v: 1 // int(v), x), x + 1)[1])
+        failed = invert(np.int32(0))
+        if {is_caught}:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                print(failed)
+        else:
+            invert(np.int32(1))
+        print("done")
+    """
+    result = run_python(code, OUTBOARD_ADDRESS=server.address)
+    assert (result.stdout, result.returncode) == ("done\n", int(not is_caught))
+    assert result.stderr.count("ZeroDivisionError") == int(not is_caught)
+    assert not (is_caught and result.stderr)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_callback_sees_the_context_and_settings_of_its_launch(kind):
+    name, seen, go = contextvars.ContextVar("name", default="unset"), [], threading.Event()
+
+    def note(value):
+        go.wait()
+        config = jax.config
+        settings = config.jax_default_matmul_precision, config.jax_numpy_rank_promotion
+        seen.append((name.get(), jnp.asarray(1).dtype, *settings))
+        return value
+
+    run = program(kind, note)
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        token = name.set("first")
+        jax.config.update("jax_numpy_rank_promotion", "raise")
+        try:
+            run(np.int32(1))
+        finally:
+            jax.config.update("jax_numpy_rank_promotion", "allow")
+    go.set()
+    name.set("second")
+    run(np.int32(1))
+    name.reset(token)
+    run(np.int32(1))
+    jax.effects_barrier()
+    assert seen == [
+        ("first", "int64", "highest", "raise"),
+        ("second", "int32", None, "allow"),
+        ("unset", "int32", None, "allow"),
+    ]
+
+
+def test_a_launch_that_is_refused_holds_up_no_barrier():
+    run = jax.jit(lambda x, y: io_callback(np.copy, x, x) + y, donate_argnums=0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="donate"):
+        run(x := jnp.ones(2), x)
+    jax.effects_barrier()
 
 
 def test_a_failed_ordered_callback_does_not_fail_later_ones():

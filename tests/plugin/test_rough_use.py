@@ -96,7 +96,8 @@ def test_ctrl_c_ends_a_long_wait_and_the_result_still_comes(server):
         def fill_the_window():
             while True:
                 add(x)
-        for wait in (x.block_until_ready, x.item, fill_the_window):
+        reads = x.block_until_ready, x.item, lambda: np.asarray(x), lambda: memoryview(x)
+        for wait in (*reads, fill_the_window):
             try:
                 threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
                 wait()
@@ -105,7 +106,7 @@ def test_ctrl_c_ends_a_long_wait_and_the_result_still_comes(server):
         go.set()
         print(x, add(x))
     """
-    assert server.run(code) == "interrupted\n" * 3 + "7.0 8.0\n"
+    assert server.run(code) == "interrupted\n" * 5 + "7.0 8.0\n"
 
 
 def test_exceptions_unwind_over_live_arrays_and_executables(remote, server):
@@ -154,17 +155,17 @@ def test_forked_data_loaders_and_a_child_that_touches_the_device(server):
                     total = add(total, batch)
         fresh = add(total, load(0))
         if not os.fork():
-            uses = [fresh.item, fresh.block_until_ready, lambda: add(total, load(1))]
-            for use in [*uses, lambda: jax.jit(abs)(total)]:
+            print(fresh.block_until_ready().item())
+            for use in [lambda: add(total, load(1)), lambda: jax.jit(abs)(total)]:
                 try:
                     use()
-                except RuntimeError as error:
+                except (RuntimeError, ValueError) as error:  # by which path JAX dispatches
                     print("forked process" in str(error))
             del total
             sys.exit(0)
         print(os.wait()[1], fresh, total)
     """
-    assert server.run(code) == "True\n" * 4 + "0 3800.0 3800.0\n"
+    assert server.run(code) == "3800.0\nTrue\nTrue\n0 3800.0 3800.0\n"
 
 
 def test_a_forked_child_does_not_keep_its_dead_parents_session(server):

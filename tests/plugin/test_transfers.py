@@ -117,8 +117,3 @@ def test_dropped_arrays_are_freed_with_no_further_call(remote, server):
     eventually(lambda: used() == 24)
     deleted.delete()
     eventually(lambda: used() == 0)
-
-
-def test_raw_pointers_are_refused_with_the_way_out():
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"np\.asarray"):
-        jnp.ones(3).unsafe_buffer_pointer()

@@ -14,9 +14,11 @@ include "edge/events.pxi"
 include "edge/interpreter.pxi"
 include "edge/outbox.pxi"
 include "edge/credit.pxi"
+include "edge/forks.pxi"
 include "edge/buffers.pxi"
 include "edge/execute.pxi"
 include "edge/handles.pxi"
+include "edge/exports.pxi"
 
 FUNCTIONS = {
     "Error_Destroy": <size_t>error_destroy,

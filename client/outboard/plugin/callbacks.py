@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from outboard.plugin import _edge, abi, channels
+from outboard.plugin import _edge, abi, callback_errors, channels
+from outboard.plugin.callers import Caller
 from outboard.plugin.channels import Channel
 from outboard.wire.receivers import Answer, Receiver
 from outboard.wire.stream import CommandStream
@@ -36,6 +37,7 @@ class _Launch(Receiver):
         self, owner: Callbacks, id: int, event: int, table: int, by_channel: list[Channel]
     ) -> None:
         self.owner, self.id, self.event, self.table = owner, id, event, table
+        self.caller = owner.callers.pop(id)
         self.channels = channels.ChannelSet(by_channel)
         self.users = 1  # its reply, and each callback that is running on its behalf
         self.error: Error | None = None
@@ -65,12 +67,25 @@ class Callbacks:
     def __init__(self, stream: CommandStream) -> None:
         self.compiling: dict[int, Answer] = {}
         """A question about a compile goes, as if it were the reply, to the thread that waits."""
+        self.callers: dict[int, Caller] = {}
+        """Of the executions that have yet to reach the sending thread."""
         self._stream = stream
         self._lock = threading.Lock()
         self._launches: dict[int, _Launch] = {}
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._idle_threads = 0
         stream.callback_receiver = lambda: _Request(self)
+
+    def prepare(self, completion: int) -> None:
+        """On the thread that is about to execute a program. `launch` or `abandon` follows."""
+        if completion not in self.callers:
+            self.callers[completion] = Caller()
+        self.callers[completion].begin()
+
+    def abandon(self, completion: int) -> None:
+        if caller := self.callers.get(completion):
+            caller.end()
+            del self.callers[completion]
 
     def launch(
         self, completion: int, event: int, table: int, by_channel: list[Channel]
@@ -85,14 +100,14 @@ class Callbacks:
                 return
             del self._launches[launch.id]
         _edge.settle(launch.event, launch.error)
+        launch.caller.end()
 
     def reply(self, id: int, run: Callable[[], tuple[CallbackResult, Sequence[Array]]]) -> None:
         """Send what a callback returns, or what it raises."""
         try:
             result, arrays = run()
         except BaseException as raised:
-            failure = errors.to_wire(errors.Internal(traceback.format_exc()))
-            self._send(id, CallbackResult(failure=failure), ())
+            self._send(id, _failure(traceback.format_exc()), ())
             if (
                 not isinstance(raised, Exception)
                 and threading.current_thread() is threading.main_thread()
@@ -139,12 +154,20 @@ class Callbacks:
 
     def _answer(self, launch: _Launch, question: Reply, data: memoryview) -> None:
         def run() -> tuple[CallbackResult, Sequence[Array]]:
+            call = question.callback.host_call
             try:
-                return CallbackResult(), _run(launch, question.callback.host_call, data)
+                return CallbackResult(), launch.caller.run(lambda: _run(launch, call, data))
+            except BaseException:
+                return _failure(callback_errors.add(launch.caller, traceback.format_exc())), ()
             finally:
                 self.leave(launch)
 
         self.reply(question.id, run)
+
+
+def _failure(text: str) -> CallbackResult:
+    text = text.encode(errors="backslashreplace").decode()
+    return CallbackResult(failure=errors.to_wire(errors.Internal(text)))
 
 
 def _run(launch: _Launch, callback: HostCall, data: memoryview) -> list[Array]:
@@ -175,6 +198,6 @@ def _from_table(address: int, index: int) -> Any:
 
 
 def _precision(is_wide: bool) -> contextlib.AbstractContextManager[Any]:
-    """`jax.enable_x64` holds for one thread, and this is not the thread that launched."""
+    """A program may have been compiled with 64-bit types, and launched without."""
     jax = sys.modules.get("jax")
     return jax.enable_x64(True) if jax and is_wide else contextlib.nullcontext()

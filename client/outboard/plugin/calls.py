@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from outboard.plugin import _edge, abi, channels
+from outboard.plugin import _edge, abi, channels, forks, pointers
 from outboard.plugin.answers import Answers, address_of
 from outboard.plugin.client import RemoteClient
 from outboard.plugin.executables import RemoteExecutable
@@ -27,11 +27,6 @@ from outboard_proto.v1.programs_pb2 import Compile
 
 _FORMATS = {b"mlir": Compile.FORMAT_MLIR, b"hlo": Compile.FORMAT_HLO}
 _OPTIMIZED_FORMAT = b"hlo_with_config"
-
-NO_POINTERS = (
-    "an Outboard array lives in the server's process, so it has no address in this one; "
-    "copy it with np.asarray(x), and copy host arrays in with jax.device_put"
-)
 
 Function = Callable[[Any], None]
 
@@ -85,6 +80,7 @@ def adopt(client: RemoteClient) -> int:
     """Make a connected client known. Pass the result to Client_Create as the option `client`."""
     _clients[client.devices.client.address] = client
     _devices.update({handle.address: (client, id) for id, handle in client.devices.by_id.items()})
+    forks.watch(client)
     return client.devices.client.address
 
 
@@ -108,6 +104,10 @@ def _create_client(args: Any) -> None:
     global _plugin_attributes
     options = _create_options(args)
     if "client" in options:
+        from outboard.plugin import barriers, exports  # they need JAX, unlike the other hosts
+
+        barriers.install()
+        exports.install()
         args.client = options["client"]
     elif address := options.get("address") or endpoint.configured_address():
         args.client = adopt(RemoteClient(address))
@@ -168,9 +168,9 @@ def _default_device_assignment(args: Any) -> None:
 @_handles("Layouts_Client_GetDefaultLayout", arguments=abi.DefaultLayoutArgs)
 def _default_layout(args: Any) -> None:
     shape = tuple((ctypes.c_int64 * args.rank).from_address(args.dims)[:])
-    args.layout = _edge.layout_address(
-        _clients[args.client].default_layout(args.dtype, shape).encode()
-    )
+    client = _clients[args.client]
+    layout = (client.outbox.parent or client).default_layout(args.dtype, shape)
+    args.layout = _edge.layout_address(layout.encode())
 
 
 @_handles("Device_MemoryStats", arguments=abi.MemoryStatsArgs, blocking=True)
@@ -196,11 +196,9 @@ def share(shard: Any) -> int:
         _this_thread.is_sharing = False
 
 
-@_handles("Buffer_UnsafePointer", arguments=abi.PointerArgs)
+@_handles("Buffer_UnsafePointer", arguments=abi.PointerArgs, blocking=True)
 def _pointer(args: Any) -> None:
-    if not _this_thread.is_sharing:
-        raise errors.Unimplemented(NO_POINTERS)
-    args.value = _edge.share(args.object)
+    args.value = (_edge.share if _this_thread.is_sharing else pointers.address_of)(args.object)
 
 
 def _is_compiling() -> bool:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from outboard.plugin import _edge, abi
 from outboard.plugin.answers import GETTERS
-from outboard.plugin.calls import HANDLERS, NO_POINTERS
+from outboard.plugin.calls import HANDLERS
+from outboard.plugin.pointers import NO_POINTERS
 from outboard_proto.errors import Unimplemented
 
 _NO_HANDLERS = (

@@ -131,11 +131,31 @@ def share(size_t address):
     return (<Buffer*>address).id
 
 
+def expect_host_copy(size_t address):
+    """Return a buffer's outbox, id and layout. Its end will drop that id from `host_copies`."""
+    cdef Buffer* buffer = <Buffer*>address
+    if buffer.deleted:
+        raise InvalidArgumentError("Buffer has been deleted or donated.")
+    buffer.has_host_copy = True
+    layout = buffer.layout.text[:buffer.layout.size].decode()
+    return <Outbox>buffer.memory.log.owner, buffer.id, layout
+
+
+cdef object call_drop_host_copy(void* context, bint interrupted):
+    cdef Buffer* buffer = <Buffer*>context
+    (<Outbox>buffer.memory.log.owner).host_copies.pop(buffer.id, None)
+
+
 cdef Error* unusable(Buffer* buffer) noexcept nogil:
     """Needs the lock."""
     if buffer.deleted:
         return new_error(INVALID_ARGUMENT, "Buffer has been deleted or donated.")
     return log_failure(buffer.memory.log)
+
+
+cdef Error* unreadable(Buffer* buffer) noexcept nogil:
+    """Needs the lock."""
+    return NULL if buffer.memory.log.has_parent and not buffer.deleted else unusable(buffer)
 
 
 cdef Error* buffer_delete(BufferArgs* args) noexcept nogil:
@@ -144,7 +164,11 @@ cdef Error* buffer_delete(BufferArgs* args) noexcept nogil:
         unlock()
     else:
         args.buffer.deleted = True
+        save_for_children(args.buffer)
         release_id(args.buffer.memory.log, args.buffer.id)
+    if args.buffer.has_host_copy:
+        args.buffer.has_host_copy = False
+        free(call_python(call_drop_host_copy, args.buffer))
     return NULL
 
 
@@ -225,7 +249,7 @@ cdef Error* buffer_ready_event(BufferPointerArgs* args) noexcept nogil:
     cdef Event* event
     cdef uint64_t* record
     lock()
-    cdef Error* error = unusable(buffer)
+    cdef Error* error = unreadable(buffer)
     if error != NULL:
         event = new_event(1)
         event.ready, event.error = True, error
@@ -233,8 +257,11 @@ cdef Error* buffer_ready_event(BufferPointerArgs* args) noexcept nogil:
     elif buffer.ready != NULL and buffer.ready.ready and buffer.ready.error == NULL:
         event = &ready_event
         unlock()
+    elif log.has_parent:
+        event = pending_event(log, buffer.id, 2)
+        ask_parent(log)
     else:
-        event = new_event(2)
+        event = pending_event(log, buffer.id, 2)
         record = append(log, WAIT, 3)
         record[0], record[1], record[2] = reserve_ids(log, 1), buffer.id, <size_t>event
         publish(log, AWAITED)
@@ -267,18 +294,23 @@ cdef Error* buffer_to_host(ToHostArgs* args) noexcept nogil:
             return new_error(UNIMPLEMENTED, "a host layout must be an order of the axes")
         rank = buffer.rank
     lock()
-    cdef Error* error = unusable(buffer)
+    cdef Error* error = unreadable(buffer)
     if error != NULL:
         unlock()
         return error
     # The buffer keeps the event too: an array that has been fetched is known to be ready.
     drop_event(buffer.ready)
-    args.event = buffer.ready = new_event(3)
+    args.event = buffer.ready = pending_event(log, buffer.id, 3, rank)
+    args.event.destination, args.event.size = args.destination, buffer.host_size
+    for axis in range(rank):
+        args.event.minor_to_major[axis] = layout.values[axis]
+    if log.has_parent:
+        ask_parent(log)
+        return NULL
     cdef uint64_t* record = append(log, FETCH, 5 + rank)
     record[0], record[1], record[2] = reserve_ids(log, 1), buffer.id, <size_t>args.event
     record[3], record[4] = <size_t>args.destination, buffer.host_size
-    for axis in range(rank):
-        record[5 + axis] = layout.values[axis]
+    memcpy(record + 5, args.event.minor_to_major, rank * sizeof(uint64_t))
     publish(log, AWAITED)
     return NULL
 
@@ -296,7 +328,7 @@ cdef Error* buffer_copy(BufferCopyArgs* args) noexcept nogil:
         return error
     args.copy = new_buffer(source, reserve_ids(log, 1))
     log.spent += source.host_size
-    args.copy.shared = False
+    args.copy.shared = args.copy.has_host_copy = False
     args.copy.memory = args.destination.memory
     cdef uint64_t* record = append(log, COPY, 3)
     record[0], record[1], record[2] = args.copy.id, source.id, args.copy.memory.id
@@ -310,7 +342,8 @@ cdef object call_upload(void* context, bint interrupted):
     cdef Object* memory = args.memory if args.memory != NULL else args.device.memory
     cdef MemoryLayout* layout = args.device_layout
     cdef Pattern pattern
-    pattern, shared = (<Outbox>memory.log.owner).client.upload(
+    cdef Outbox outbox = <Outbox>memory.log.owner
+    pattern, shared = (outbox.parent if memory.log.has_parent else outbox.client).upload(
         upload.id,
         args.dtype,
         tuple([args.dims[axis] for axis in range(args.rank)]),
@@ -322,6 +355,7 @@ cdef object call_upload(void* context, bint interrupted):
     )
     args.buffer = new_buffer(pattern.buffer, upload.id)
     args.buffer.shared = shared
+    args.buffer.has_host_copy = memory.log.has_parent
 
 
 cdef Error* buffer_from_host(FromHostArgs* args) noexcept nogil:

@@ -54,7 +54,7 @@ cdef Error* error_get_code(ErrorCodeArgs* args) noexcept nogil:
     return NULL
 
 
-from outboard_proto.errors import Error as OutboardError
+from outboard_proto.errors import Error as OutboardError, InvalidArgument as InvalidArgumentError
 
 
 def callback_error(int code, size_t message, size_t size):

@@ -18,11 +18,25 @@ cdef Event ready_event  # shared and never freed
 ready_event.ready = True
 cdef pthread_cond_t event_settled
 pthread_cond_init(&event_settled, NULL)
+cdef Event pending  # the head of a ring. A forked child must settle its copies by itself.
+pending.next = pending.previous = &pending
+cdef int settling = 0  # how many threads are running listeners
 
 
-cdef Event* new_event(int references) noexcept nogil:
-    cdef Event* event = <Event*>allocate(sizeof(Event))
+cdef Event* new_event(int references, size_t rank=0) noexcept nogil:
+    cdef Event* event = <Event*>allocate(sizeof(Event) + rank * sizeof(uint64_t))
     event.references = references
+    event.rank = rank
+    return event
+
+
+cdef Event* pending_event(Log* log, uint64_t tensor, int references, size_t rank=0) noexcept nogil:
+    """Needs the lock. One that `settle` will complete."""
+    cdef Event* event = new_event(references, rank)
+    event.log, event.tensor = log, tensor
+    event.previous, event.next = pending.previous, &pending
+    event.previous.next = event
+    pending.previous = event
     return event
 
 
@@ -80,6 +94,7 @@ cdef Error* event_on_ready(EventOnReadyArgs* args) noexcept nogil:
 
 def settle(size_t address, exception=None):
     """Complete an event, run its listeners and give up the reply's reference."""
+    global settling
     cdef Event* event = <Event*>address
     cdef Error* error = error_from(exception)
     cdef Listener* listener
@@ -89,6 +104,9 @@ def settle(size_t address, exception=None):
         event.error = error
         event.ready = True
         listener = event.listeners
+        event.previous.next = event.next
+        event.next.previous = event.previous
+        settling += 1
         unlock()
         pthread_cond_broadcast(&event_settled)
         while listener != NULL:
@@ -96,6 +114,7 @@ def settle(size_t address, exception=None):
             done, listener = listener, listener.next
             free(done)
         lock()
+        settling -= 1
         drop_event(event)
         unlock()
 

@@ -56,6 +56,10 @@ cdef struct Execution:
     uint64_t send_count
     uint64_t recv_count
 
+cdef struct Launch:
+    Log* log
+    uint64_t completion
+
 cdef enum:
     EXECUTION_WORDS = 10
     CHANNEL_WORDS = 3
@@ -118,6 +122,7 @@ cdef Error* donate(ExecuteArgs* args) noexcept nogil:
             buffer = args.argument_lists[device][position]
             if donates[position] and not clash:
                 buffer.deleted = True
+                save_for_children(buffer)
             buffer.donated_at = 0
     free(donates)
     if clash:
@@ -182,7 +187,32 @@ cdef Execution* record_execution(ExecuteArgs* args) noexcept nogil:
     return execution
 
 
+cdef object call_prepare(void* context, bint interrupted):
+    cdef Launch* launch = <Launch*>context
+    (<Outbox>launch.log.owner).client.callbacks.prepare(launch.completion)
+
+
+cdef object call_abandon(void* context, bint interrupted):
+    cdef Launch* launch = <Launch*>context
+    (<Outbox>launch.log.owner).client.callbacks.abandon(launch.completion)
+
+
 cdef Error* execute(ExecuteArgs* args) noexcept nogil:
+    if not args.executable.tracked:
+        return dispatch(args, 0)
+    # Its callbacks will need what only the calling thread can see.
+    lock()
+    cdef Launch launch = Launch(args.executable.log, reserve_ids(args.executable.log, 1))
+    unlock()
+    cdef Error* error = call_python(call_prepare, &launch)
+    if error == NULL:
+        error = dispatch(args, launch.completion)
+    if error != NULL:
+        free(call_python(call_abandon, &launch))
+    return error
+
+
+cdef Error* dispatch(ExecuteArgs* args, uint64_t completion) noexcept nogil:
     cdef Object* executable = args.executable
     cdef Log* log = executable.log
     cdef size_t device, position, index
@@ -204,10 +234,12 @@ cdef Error* execute(ExecuteArgs* args) noexcept nogil:
     log.spent += executable.bytes_added + copies
     cdef Execution* execution = record_execution(args)
     cdef uint64_t first = execution.first_output
-    if executable.tracked:
-        event = new_event(1 + (args.num_devices if args.device_complete_events != NULL else 0))
+    if completion:
+        event = pending_event(
+            log, 0, 1 + (args.num_devices if args.device_complete_events != NULL else 0)
+        )
         execution.event = <size_t>event
-        execution.completion = reserve_ids(log, 1)
+        execution.completion = completion
         execution.thread = PyThread_get_thread_ident()
         if args.options.context != NULL:
             execution.user_data = <size_t>args.options.context.user_data

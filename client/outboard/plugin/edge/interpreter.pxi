@@ -17,7 +17,8 @@ cdef extern from *:
     int Py_IsInitialized() nogil
     int Py_IsFinalizing() nogil
     int raise_deferred(void*)
-    int Py_AddPendingCall(int (*)(void*), void*)
+    int Py_AddPendingCall(int (*)(void*) noexcept, void*)
+    int Py_AtExit(void (*)() noexcept)
 
 ctypedef object (*PythonCall)(void* context, bint interrupted)
 
@@ -75,3 +76,12 @@ cdef Error* call_through_signals(PythonCall function, void* context) noexcept:
     Py_INCREF(interruption)
     Py_AddPendingCall(raise_deferred, <void*>interruption)
     return error
+
+
+cdef void exit_with_failure() noexcept:
+    exit(1)
+
+
+def fail_at_exit():
+    """Make the process's status 1, once Python has shut down. An exit handler has no other way."""
+    Py_AtExit(exit_with_failure)

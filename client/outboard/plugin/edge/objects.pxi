@@ -24,6 +24,15 @@ cdef struct Event:
     bint ready
     Error* error
     Listener* listeners
+    # While it awaits a reply: its neighbours in the list of such events, and its request.
+    Event* next
+    Event* previous
+    Log* log
+    uint64_t tensor
+    void* destination
+    size_t size
+    size_t rank
+    uint64_t minor_to_major[1]
 
 cdef enum Urgency:
     RIDES_ALONG  # a release
@@ -37,6 +46,8 @@ cdef struct Log:
     size_t capacity
     uint64_t next_id
     uint64_t forks
+    uint64_t inherited_below  # forked children may still read the buffers with lower ids
+    bint has_parent  # in a forked child, whose parent reads for it
     Urgency urgency  # the highest among its records
     double gather_seconds
     bint idle  # the sender waits with no timeout
@@ -85,5 +96,6 @@ cdef struct Buffer:
     int dtype
     bint deleted
     bint shared  # the server keeps it for others, so donating it frees nothing
+    bint has_host_copy  # which Python keeps until it is told of the buffer's end
     size_t rank
     int64_t dims[1]

@@ -9,6 +9,7 @@ cdef enum Record:
     FETCH
     WAIT
     COPY
+    SAVE
 
 
 cdef Error* log_failure(Log* log) noexcept nogil:
@@ -78,10 +79,15 @@ cdef list integers(uint64_t* words, size_t count):
 
 
 cdef class Outbox:
-    """`client` makes commands of the records, paces callers and uploads for them."""
+    """`client` makes commands of the records, paces callers and uploads for them.
+
+    In a forked child, `parent` uploads and answers events instead.
+    """
 
     cdef Log* log
-    cdef public object client
+    cdef public object client, children
+    cdef readonly object parent
+    cdef readonly dict host_copies
 
     def __cinit__(self, int pace_every, double gather_seconds):
         self.log = <Log*>allocate(sizeof(Log))
@@ -91,6 +97,7 @@ cdef class Outbox:
         self.log.gather_seconds = gather_seconds
         self.log.owner = <PyObject*>self
         Py_INCREF(self)
+        self.host_copies = {}
         pthread_cond_init(&self.log.changed, NULL)
 
     def new_ids(self, size_t count):
@@ -117,6 +124,15 @@ cdef class Outbox:
             publish(self.log, AWAITED)
         else:  # a forked child, whose copy of the condition has a waiter that does not exist
             unlock()
+
+    def set_inherited(self, uint64_t below):
+        lock()
+        self.log.inherited_below = below
+        unlock()
+
+    def set_parent(self, parent):
+        self.parent = parent
+        self.log.has_parent = parent is not None
 
     def take(self, timeout):
         cdef Log* log = self.log
@@ -162,6 +178,8 @@ cdef class Outbox:
             return self.client.wait(body[0], body[1], body[2])
         if kind == COPY:
             return self.client.copy(body[0], body[1], body[2])
+        if kind == SAVE:
+            return self.children.save(body[0], body[1])
         item = <object><PyObject*><size_t>body[0]
         Py_DECREF(item)
         return item

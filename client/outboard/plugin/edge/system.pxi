@@ -3,13 +3,13 @@
 # No code takes the GIL or calls out while it holds the lock.
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.exc cimport PyErr_Clear, PyErr_Fetch, PyErr_Restore, PyErr_SetObject
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.buffer cimport PyBUF_WRITE
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_DECREF
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport abort, calloc, free, realloc
+from libc.stdlib cimport abort, calloc, exit, free, realloc
 from libc.string cimport memcpy, strlen
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_REALTIME, clock_gettime, timespec
 
@@ -48,12 +48,6 @@ cdef void unlock() noexcept nogil:
     pthread_mutex_unlock(&mutex)
 
 
-cdef void enter_child() noexcept nogil:
-    global forks
-    forks += 1
-    unlock()
-
-
 cdef void* allocate(size_t size) noexcept nogil:
     """Zeroed memory. Like XLA, the edge does not outlive a failure to get a few bytes."""
     cdef void* memory = calloc(1, size or 1)
@@ -63,7 +57,6 @@ cdef void* allocate(size_t size) noexcept nogil:
 
 
 pthread_mutex_init(&mutex, NULL)
-pthread_atfork(lock, unlock, enter_child)
 
 
 def view(size_t address, size_t size):

@@ -1,0 +1,111 @@
+"""Has JAX raise each callback's error once: from an output, or else at a barrier or at exit.
+
+On a local CPU the call itself raises it. Here the call has long returned, and JAX's tokens would
+raise the last launch's error again and again, and forget the errors of the launches before it.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import dispatch
+from jax.errors import JaxRuntimeError
+
+from outboard.plugin import _edge, callback_errors, callers
+
+_MOST_NOTES = 10
+
+
+@functools.cache
+def install() -> None:
+    for owner, name, wrapper in (
+        (JaxRuntimeError, "__init__", _note_error),
+        (dispatch.RuntimeTokenSet, "block_until_ready", _barrier),
+        (dispatch.RuntimeTokenSet, "get_token_input", _next_token),
+    ):
+        setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
+    atexit.register(_report_at_exit)
+    os.register_at_fork(after_in_child=dispatch.runtime_tokens.clear)
+
+
+def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **options: wrapper(original, *arguments, **options)
+
+
+def _note_error(original: Any, error: Any, *arguments: Any, **options: Any) -> None:
+    """Every way of reading an array ends here if it fails. PJRT cannot tell a read from a probe."""
+    original(error, *arguments, **options)
+    if callback_errors.mark_reported(error):
+        error._is_first_report = True
+
+
+def _is_first_report(error: JaxRuntimeError) -> bool:
+    return hasattr(error, "_is_first_report")
+
+
+def _next_token(original: Any, tokens: Any, effect: Any, devices: Any) -> Any:
+    """An ordered callback waits for the one before it, and so meets that one's error."""
+    try:
+        return original(tokens, effect, devices)
+    except JaxRuntimeError as error:
+        if not callback_errors.is_from_callback(error):
+            raise
+        tokens.current_tokens.pop(effect, None)
+        if _is_first_report(error):
+            raise
+    return original(tokens, effect, devices)
+
+
+def _barrier(original: Any, tokens: Any) -> None:
+    _wait_for_launches()
+    texts = callback_errors.take(_is_ours)
+    for table in (tokens.current_tokens, tokens.output_runtime_tokens):
+        for key, token in list(table.items()):
+            try:
+                token.block_until_ready()
+            except JaxRuntimeError as error:
+                if callback_errors.is_from_callback(error):
+                    del table[key]
+                if _is_first_report(error):  # another thread's, by way of an argument
+                    texts.append(str(error))
+    try:
+        original(tokens)
+    finally:
+        if texts:
+            raise _one_error(texts)
+
+
+def _is_ours(thread: threading.Thread) -> bool:
+    """A barrier is for its own thread. The main thread's is also for those that have ended."""
+    current = threading.current_thread()
+    return thread is current or (current is threading.main_thread() and not thread.is_alive())
+
+
+def _wait_for_launches() -> None:
+    """JAX keeps no token for a program whose callbacks are all pure."""
+    for caller in callers.running():
+        if _is_ours(caller.thread):
+            caller.wait()
+
+
+def _one_error(texts: list[str]) -> JaxRuntimeError:
+    error = JaxRuntimeError(f"INTERNAL: {texts[0]}")
+    if others := [text.strip().splitlines()[-1] for text in texts[1:]]:
+        error.add_note(f"Callbacks failed in {len(others)} more of the launches:")
+        for line in list(dict.fromkeys(others))[:_MOST_NOTES]:
+            error.add_note(f"  {line}")
+    return error
+
+
+def _report_at_exit() -> None:
+    """Locally this error would have ended the program."""
+    _wait_for_launches()
+    if texts := callback_errors.take(lambda _: True):
+        _edge.fail_at_exit()
+        traceback.print_exception(_one_error(texts))

@@ -1,0 +1,80 @@
+"""The call that launched a program with host callbacks, as those callbacks must see it.
+
+They run later and on other threads, where its context variables and JAX's settings would be lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_numbers = itertools.count(1)
+_running: dict[int, Caller] = {}
+_value_of = operator.attrgetter("value")
+
+
+class Caller:
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+        self.thread = threading.current_thread()
+        self._context = contextvars.copy_context()
+        self._options = _jax_options()
+        self._values = list(map(_value_of, self._options))
+        self._is_running = threading.Lock()
+        self._is_running.acquire()
+
+    def begin(self) -> None:
+        _running[self.number] = self
+
+    def end(self) -> None:
+        if _running.pop(self.number, None):
+            self._is_running.release()
+
+    def wait(self) -> None:
+        with self._is_running:
+            pass
+
+    def run(self, function: Callable[[], Result]) -> Result:
+        """In a copy of the context, since a sharded program's callbacks run side by side."""
+        with contextlib.ExitStack() as stack:
+            if list(map(_value_of, self._options)) != self._values:
+                for option, value in zip(self._options, self._values, strict=True):
+                    if option.value != value:
+                        stack.enter_context(option(value))
+            return self._context.copy().run(function)
+
+
+def running() -> list[Caller]:
+    """The launches whose programs have yet to end, in every session."""
+    return list(_running.values())
+
+
+def _jax_options() -> list[Any]:
+    config = sys.modules.get("jax._src.config")
+    return _options_of(config, len(config.config._value_holders)) if config else []
+
+
+@functools.lru_cache(1)
+def _options_of(config: Any, count: int) -> list[Any]:
+    """Those that have a value for each thread. An import can add to their `count`.
+
+    A transfer guard is for the program's transfers, and would refuse the callback's own results.
+    """
+    return [
+        option
+        for name, option in list(config.config._value_holders.items())
+        if isinstance(option, config.State) and "transfer_guard" not in name
+    ]
+
+
+os.register_at_fork(after_in_child=_running.clear)
