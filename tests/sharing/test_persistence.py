@@ -99,6 +99,8 @@ def test_format_1_opens_and_damage_is_named(tmp_path):
     )
     with Server(tmp_path) as server, outboard.connect(server.address) as s:
         assert_is_the_tree(s.attach("tree"))
+        with using(server), jax.enable_x64(True):
+            assert_is_the_tree(outboard.attach("tree", like=TREE))
         for name, cause in {"cut": "is damaged", "flipped": "checksum", "newer": "upgrade"}.items():
             with pytest.raises(outboard.DataLoss, match=cause):
                 (s.attach(name) + 1).numpy()

@@ -9,14 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.lax.lax import _convert_element_type
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
-from outboard.plugin import backend, calls
+from outboard.plugin import backend, callback_errors, calls
 from outboard.publishing import requests, structure
-from outboard.publishing.structure import Node
-from outboard_proto.errors import FailedPrecondition, InvalidArgument
+from outboard.publishing.structure import Node, Position, exact_key
+from outboard_proto import dtypes
+from outboard_proto.errors import Error, FailedPrecondition, InvalidArgument
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.publications_pb2 import Publication
 
@@ -26,8 +28,13 @@ _REGISTRY = jax.tree_util.default_registry
 def publish(name: str, tree: Any, share: bool, persist: bool) -> None:
     requests.check_name(name)
     writer = _Writer(server := _server())
-    text = writer.write(tree)
-    requests.publish(server.client.stream, name, writer.tensors, text, share, persist)
+    with jax.enable_x64(True):  # or JAX would narrow what it uploads
+        text = writer.write(tree)
+    try:
+        requests.publish(server.client.stream, name, writer.tensors, text, share, persist)
+    except Error as error:
+        callback_errors.mark_reported(error)
+        raise
 
 
 def attach(name: str | os.PathLike[str], owner: str | None, checkpoint: bool, like: Any) -> Any:
@@ -50,11 +57,28 @@ def _server() -> backend.Server:
     return backend.server
 
 
-def _one_level(value: Any) -> tuple[list[tuple[str, Any]], Any]:
-    """A node's labelled children, and its treedef. A leaf has itself, with no label."""
+def _one_level(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """A node's children, each after its key, and its treedef. A leaf has none."""
     calls_made = iter([False])
     pairs, treedef = jax.tree.flatten_with_path(value, lambda _: next(calls_made, True))
-    return [(jax.tree_util.keystr(path, simple=True), child) for path, child in pairs], treedef
+    return [(_key(path[0]), child) for path, child in pairs if path], treedef
+
+
+def _key(entry: Any) -> Any:
+    match entry:
+        case jax.tree_util.DictKey():
+            return entry.key
+        case jax.tree_util.SequenceKey():
+            return Position(entry.idx)
+        case jax.tree_util.FlattenedIndexKey():
+            return Position(entry.key)
+    return jax.tree_util.keystr((entry,), simple=True)
+
+
+def _describe(keys: Sequence[Any]) -> str:
+    if keys and all(isinstance(key, Position) for key in keys):
+        return f"a sequence of {len(keys)}"
+    return f"the keys [{', '.join(sorted(map(repr, keys)))}]"
 
 
 class _Writer(structure.Writer):
@@ -63,7 +87,7 @@ class _Writer(structure.Writer):
         self._server = server
         self._alive: list[jax.Array] = []  # their ids must last until the server has them
 
-    def custom(self, value: Any) -> tuple[list[tuple[str, Any]], Any] | None:
+    def custom(self, value: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
         children, treedef = _one_level(value)
         return None if (data := treedef.node_data()) is None else (children, data[1])
 
@@ -79,6 +103,8 @@ class _Writer(structure.Writer):
         if jax.numpy.issubdtype(getattr(value, "dtype", complex), jax.dtypes.prng_key):
             node["key"] = str(jax.random.key_impl(value))  # type: ignore[arg-type]
             value = jax.random.key_data(value)  # type: ignore[arg-type]
+        if not isinstance(value, jax.Array | complex):
+            value = value.astype(_stored_dtype(value.dtype, where), copy=False)
         array = self._on_server(value)
         self._alive.append(array)
         node |= {"weak": array.weak_type, "committed": array.committed}
@@ -107,6 +133,13 @@ class _Writer(structure.Writer):
         if array._pjrt_layout == default:
             return array
         return jax.device_put(array, Format(Layout.from_pjrt_layout(default), array.sharding))
+
+
+def _stored_dtype(dtype: Any, where: str) -> Any:
+    try:
+        return dtypes.parse(dtype)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{where} cannot be published: {error}") from None
 
 
 def _suffix(array: jax.Array, shard: int) -> str:
@@ -143,26 +176,48 @@ class _Reader(structure.Reader):
 
     def fill(self, like: Any, path: tuple[str, ...], node: Node) -> Any:
         """The stored values in a template's nodes, matched by their keys."""
-        children, treedef = _one_level(like)
-        if "children" not in node or treedef.node_data() is None:
-            return self._fill_leaf(like, path, node, is_leaf=treedef.node_data() is None)
-        labels = node.get("labels") or node.get("fields") or range(len(node["children"]))
-        labels = map(self.node, node["keys"]) if "keys" in node else labels
-        stored = dict(zip(map(str, labels), node["children"], strict=True))
-        if stored.keys() != (wanted := {label for label, _ in children}):
-            raise self._mismatch(path, f"the keys {sorted(stored)}", f"{sorted(wanted)}")
-        return treedef.unflatten(
-            [self.fill(child, (*path, label), stored[label]) for label, child in children]
-        )
+        # JAX cannot flatten a dict whose keys do not sort, such as 1 and "1".
+        children, treedef = (list(like.items()), None) if type(like) is dict else _one_level(like)
+        is_leaf = treedef is not None and treedef.node_data() is None
+        if "children" not in node or is_leaf:
+            return self._fill_leaf(like, path, node, is_leaf)
+        nodes = self._match([key for key, _ in children], path, node)
+        values = [
+            self.fill(child, (*path, str(key)), stored)
+            for (key, child), stored in zip(children, nodes, strict=True)
+        ]
+        if treedef is None:
+            return dict(zip(like, values, strict=True))
+        return treedef.unflatten(values)
+
+    def _match(self, wanted: list[Any], path: tuple[str, ...], node: Node) -> list[Node]:
+        """The node's children, in the order of a template's keys."""
+        keys = self.keys(node)
+        if keys is None:  # keys that are not plain, or an older client's
+            keys, wanted = node["labels"], list(map(str, wanted))
+        stored = dict(zip(map(exact_key, keys), node["children"], strict=True))
+        if len(stored) < len(keys):
+            raise self._mismatch(path, f"{_describe(keys)}, which repeat,", "to match by key")
+        if len(wanted) != len(stored) or set(map(exact_key, wanted)) != stored.keys():
+            raise self._mismatch(path, _describe(keys), _describe(wanted))
+        return [stored[exact_key(key)] for key in wanted]
 
     def _fill_leaf(self, like: Any, path: tuple[str, ...], node: Node, is_leaf: bool) -> Any:
         if node["kind"] == "opaque":
             return like
         value = self.node(node)
-        if "children" in node or not (is_leaf or value is like):
+        is_array = hasattr(like, "shape") and hasattr(like, "dtype")
+        if (
+            "children" in node
+            or not (is_leaf or value is like)
+            or (is_array and not isinstance(value, jax.Array | int | float))
+        ):
             raise self._mismatch(path, f"a {type(value).__name__}", f"a {type(like).__name__}")
-        if node["kind"] == "array" and getattr(like, "shape", value.shape) != value.shape:
-            raise self._mismatch(path, f"the shape {value.shape}", f"{like.shape}")
+        if tuple(getattr(like, "shape", np.shape(value))) != np.shape(value):
+            raise self._mismatch(path, f"the shape {np.shape(value)}", f"{like.shape}")
+        if is_array and not _has_dtype(value, like.dtype):
+            has = f"the dtype {value.dtype}" if node["kind"] == "array" else f"the number {value}"
+            raise self._mismatch(path, has, f"{like.dtype}")
         return value
 
     def _mismatch(self, path: Sequence[str], stored: str, wanted: str) -> InvalidArgument:
@@ -187,7 +242,7 @@ class _Reader(structure.Reader):
         # As with any array from outside, unless the program has turned 64-bit types on.
         if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
             with jax.enable_x64(True):
-                array = array.astype(dtype)
+                array = _convert_element_type(array, np.dtype(dtype), weak_type=is_weak)
         return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
 
     def _sharding(self, node: Node, memory_kind: str) -> NamedSharding:
@@ -216,6 +271,16 @@ class _Reader(structure.Reader):
             return xla_client.batched_device_put(
                 aval, sharding, [nothing], [device], is_committed, enable_x64=True
             )
+
+
+def _has_dtype(value: Any, dtype: Any) -> bool:
+    """As JAX sees it: a number fits any dtype of its kind, and 64-bit types may be off."""
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
+        dtype = dtype.newbyteorder()
+    wanted = jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    if isinstance(value, jax.Array):
+        return bool(value.dtype == wanted)
+    return isinstance(wanted, np.dtype) and jax.numpy.result_type(value, wanted) == wanted
 
 
 def _joined(shape: tuple[int, ...], shards: list[Any], starts: Sequence[Sequence[int]]) -> Any:

@@ -9,7 +9,7 @@ Format version 1 is `{"format": 1, "tree": NODE}`. A node has a `kind`:
 | `list`, `tuple` | `children` |
 | `dict` | `children`, and `keys`: a node for each |
 | `namedtuple` | `children`, `fields`, and `type`: a module and a qualified name |
-| `custom` | `children`, `labels`, `type`, and `extra`: a node, if its static data has one |
+| `custom` | `children`, `labels`, `type`; and if they are plain, `keys` and `extra`: static data |
 | `opaque` | `type`. Only a template can supply its value. |
 """
 
@@ -20,7 +20,9 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from outboard_proto.errors import DataLoss, Error, FailedPrecondition, InvalidArgument
 from outboard_proto.v1.publications_pb2 import Publication
@@ -33,6 +35,23 @@ _PLAIN = (type(None), bool, int, float, str)
 Node: TypeAlias = dict[str, Any]
 
 
+class Position(NamedTuple):
+    """In place of a key, for a child that has only its place in a sequence."""
+
+    place: int
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+
+def exact_key(key: Any) -> Any:
+    """Equal only for the same key, although Python takes 1, 1.0 and True for one."""
+    key = key.item() if isinstance(key, np.generic) else key
+    if isinstance(key, tuple) and not isinstance(key, Position):
+        return tuple, tuple(map(exact_key, key))
+    return next((kind for kind in _PLAIN if isinstance(key, kind)), type(key)), key
+
+
 class Writer:
     """A front end says what its arrays and its custom nodes are."""
 
@@ -42,8 +61,8 @@ class Writer:
     def array(self, value: Any, path: Sequence[str]) -> Node | None:
         return None
 
-    def custom(self, value: Any) -> tuple[list[tuple[str, Any]], Any] | None:
-        """Its labelled children and its static data."""
+    def custom(self, value: Any) -> tuple[list[tuple[Any, Any]], Any] | None:
+        """Its children, each after its key or `Position`, and its static data."""
         return None
 
     def write(self, tree: Any) -> str:
@@ -77,7 +96,10 @@ class Writer:
             children = list(zip(fields, value, strict=True))
         elif (custom := self.custom(value)) is not None:
             children, extra = custom
-            node |= {"kind": "custom", "labels": [label for label, _ in children]}
+            node |= {"kind": "custom", "labels": [str(key) for key, _ in children]}
+            keys = [None if isinstance(key, Position) else _plain_node(key) for key, _ in children]
+            if None not in keys:
+                node["keys"] = keys
             if (extra := _plain_node(extra)) is not None:
                 node["extra"] = extra
         else:
@@ -105,7 +127,21 @@ class Reader:
         raise NotImplementedError
 
     def custom(self, node: Node, children: list[Any]) -> Any:
-        return dict(zip(node["labels"], children, strict=True))
+        keys = self.keys(node) or node["labels"]
+        if len(set(keys)) < len(keys):
+            raise FailedPrecondition(
+                f"{self.publication.name!r} holds a {'.'.join(node['type'])} whose keys a dict "
+                f"cannot tell apart: {keys!r:.300}; attach it through JAX"
+            )
+        return dict(zip(keys, children, strict=True))
+
+    def keys(self, node: Node) -> list[Any] | None:
+        """Of its children. None if only their labels were stored."""
+        if "keys" in node:
+            return list(map(self.node, node["keys"]))
+        if "labels" in node:
+            return None
+        return list(node.get("fields") or map(Position, range(len(node["children"]))))
 
     def opaque(self, node: Node) -> Any:
         return None
