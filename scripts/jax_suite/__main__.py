@@ -31,7 +31,7 @@ FILES = [
     ),
 ]
 DEVICES = 8
-REQUIRED = 0.998
+REQUIRED = 0.9985
 HANG_SECONDS = 300
 FATAL = ("crashed", "hung", "killed the server")
 
