@@ -116,7 +116,7 @@ def training_seconds(device: jax.Device, steps: int, width: int, depth: int) -> 
 
 def training(proxy: Proxy, delay: float, uses: str, width: int, depth: int) -> None:
     """The run with no delay shows what the proxy and TLS take of the cores that do the training."""
-    local, remote, rounds = jax.devices("cpu")[0], jax.devices()[0], []
+    local, remote, rounds = jax.devices("client")[0], jax.devices()[0], []
     for _ in range(3):
         times = []
         for device, proxy.delay in (local, 0), (remote, delay / 2), (remote, 0):

@@ -14,7 +14,6 @@ from servers import TRANSPORT, Server, eventually
 os.environ.pop("OUTBOARD_ADDRESS", None)
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.2")  # several of them run at once
 
 # This hides the developer's proxy from Outboard and gRPC, and leaves it for downloads.
 os.environ["grpc_proxy"] = ""  # noqa: SIM112

@@ -31,7 +31,7 @@ def assert_same_as_local(function, *arguments, tolerance=1e-4):
     """Exact against a CPU server with this jaxlib; within `tolerance` against any other."""
     with jax.default_matmul_precision("highest"):
         remote = function(*arguments)
-        with jax.default_device(jax.devices("cpu")[0]):
+        with jax.default_device(jax.devices("client")[0]):
             local = function(*arguments)
     assert jax.tree.structure(remote) == jax.tree.structure(local)
     for actual, expected in zip(jax.tree.leaves(remote), jax.tree.leaves(local), strict=True):

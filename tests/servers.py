@@ -35,6 +35,7 @@ TRANSPORT = os.environ.get("OUTBOARD_TEST_TRANSPORT", "auto")
 LANES = transports.NAMES if sys.platform == "linux" else ("tcp",)
 OUTBOARD = [sys.executable, "-m", "outboard"]
 REPOSITORY = Path(__file__).parents[1]
+_GPU_SHARE = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"}  # several servers run at once
 
 
 def environment(**overrides):
@@ -92,7 +93,7 @@ class Server:
                     ),
                     *("--address-file", self.address_file, *map(str, arguments)),
                 ],
-                env=environment(**self.home, **(env or {})),
+                env=_GPU_SHARE | environment(**self.home, **(env or {})),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,32 +1,12 @@
 """Outboard: use a remote or shared accelerator as if it were your own."""
 
+# JAX imports this in every process, and would take an ImportError as leave to use the local CPU.
+# So it needs only the standard library, and each public name is imported when first used.
+import contextlib
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING
-
-from outboard.notebook import use
-from outboard.sharing import attach, publish, unpublish
-from outboard.timelines import record_process as _record_process
-from outboard.timelines import timeline
-from outboard_proto.errors import (
-    Aborted,
-    AlreadyExists,
-    Cancelled,
-    DataLoss,
-    DeadlineExceeded,
-    Error,
-    FailedPrecondition,
-    Internal,
-    InvalidArgument,
-    NotFound,
-    OutOfRange,
-    PermissionDenied,
-    ResourceExhausted,
-    Unauthenticated,
-    Unavailable,
-    Unimplemented,
-    Unknown,
-)
-from outboard_proto.versions import OUTBOARD as __version__
 
 if TYPE_CHECKING:
     from outboard.eager.checkpoints import Checkpoint
@@ -39,10 +19,33 @@ if TYPE_CHECKING:
     from outboard.eager.tape import GradientTape
     from outboard.eager.tensors import PendingTensor, Tensor
     from outboard.eager.variables import Variable
+    from outboard.notebook import use
+    from outboard.sharing import attach, publish, unpublish
+    from outboard.timelines import timeline
+    from outboard_proto.errors import (
+        Aborted,
+        AlreadyExists,
+        Cancelled,
+        DataLoss,
+        DeadlineExceeded,
+        Error,
+        FailedPrecondition,
+        Internal,
+        InvalidArgument,
+        NotFound,
+        OutOfRange,
+        PermissionDenied,
+        ResourceExhausted,
+        Unauthenticated,
+        Unavailable,
+        Unimplemented,
+        Unknown,
+    )
     from outboard_proto.shapes import TensorSpec
+    from outboard_proto.versions import OUTBOARD as __version__
 
-# Imported when first used: JAX loads this package in every process, whether it is wanted or not.
-_OP_API = {
+# The other public names are errors.
+_MODULES = {
     "Checkpoint": "outboard.eager.checkpoints",
     "CustomDevice": "outboard.eager.devices",
     "CustomTensor": "outboard.eager.devices",
@@ -57,13 +60,28 @@ _OP_API = {
     "Tensor": "outboard.eager.tensors",
     "Variable": "outboard.eager.variables",
     "TensorSpec": "outboard_proto.shapes",
+    "use": "outboard.notebook",
+    "attach": "outboard.sharing",
+    "publish": "outboard.sharing",
+    "unpublish": "outboard.sharing",
+    "timeline": "outboard.timelines",
+    "__version__": "outboard_proto.versions",
 }
 
 
+def _check_system() -> None:
+    if sys.platform == "win32":
+        raise RuntimeError(
+            "Outboard does not run on Windows itself; use WSL2, and install it there"
+        )
+
+
 def __getattr__(name: str) -> object:
-    if name not in _OP_API:
+    if name not in __all__:
         raise AttributeError(f"module 'outboard' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(_OP_API[name]), name)
+    _check_system()
+    module = importlib.import_module(_MODULES.get(name, "outboard_proto.errors"))
+    value = globals()[name] = getattr(module, "OUTBOARD" if name == "__version__" else name)
     return value
 
 
@@ -111,4 +129,8 @@ __all__ = [
     "use",
 ]
 
-_record_process()
+if "jax" not in sys.modules:  # or this may be JAX's search for plugins, which must go on
+    _check_system()
+if "OUTBOARD_TIMELINE_PARTS" in os.environ:
+    with contextlib.suppress(ImportError):  # whatever then uses a server raises it again
+        importlib.import_module("outboard.timelines").record_process()

@@ -6,7 +6,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from outboard_proto import errors
 
@@ -21,10 +21,12 @@ _PUBLIC = {
 class EmbeddedServer:
     """The server writes its address to a socket, and exits when that socket closes."""
 
-    def __init__(self, serve_arguments: Sequence[str] = ()) -> None:
+    def __init__(
+        self, serve_arguments: Sequence[str] = (), variables: Mapping[str, str] = os.environ
+    ) -> None:
         self._lifeline, theirs = socket.socketpair()
         command = [sys.executable, "-P", "-m", "outboard", "serve", "--listen", "127.0.0.1:0"]
-        environment = {name: value for name, value in os.environ.items() if name not in _PUBLIC}
+        environment = {name: value for name, value in variables.items() if name not in _PUBLIC}
         with theirs:
             self._process = subprocess.Popen(
                 [*command, "--lifeline", str(theirs.fileno()), *serve_arguments],

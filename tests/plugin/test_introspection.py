@@ -55,7 +55,7 @@ def test_a_serialized_executable_holds_the_program_and_is_checked(compiled):
 
 
 def test_machine_code_is_refused():
-    cpu = jax.devices("cpu")[0]
+    cpu = jax.devices("client")[0]
     local = jax.jit(lambda x: x + 1).lower(jax.device_put(X, cpu)).compile().runtime_executable()
     with pytest.raises(jax.errors.JaxRuntimeError, match="never loads machine code"):
         jax.devices()[0].client.deserialize_executable(

@@ -62,7 +62,7 @@ def test_the_device_looks_like_the_servers_own():
     device = jax.devices()[0]
     assert device.platform == jax.default_backend() == PLATFORM
     assert "outboard" in device.client.platform_version
-    assert "outboard" not in jax.devices("cpu")[0].client.platform_version
+    assert "outboard" not in jax.devices("client")[0].client.platform_version
 
 
 def test_64_bit_values_are_not_narrowed():

@@ -90,7 +90,7 @@ def test_changing_an_array_after_device_put_changes_nothing(size):
 
 
 def test_arrays_move_between_the_local_cpu_and_the_server():
-    cpu, server = jax.devices("cpu")[0], jax.devices()[0]
+    cpu, server = jax.devices("client")[0], jax.devices()[0]
     there = jax.device_put(jax.device_put(np.arange(6.0, dtype="f4"), cpu), server)
     back = jax.device_put(there + 1, cpu)
     assert is_remote(there)

@@ -15,9 +15,10 @@ from typing import Annotated
 
 import typer
 
+from outboard import child_processes
 from outboard.cli.options import CpuDevicesOption, PlatformOption
 from outboard.cli.text import printable
-from outboard.embedded import EmbeddedServer
+from outboard.run_server import RunServer
 from outboard.timelines import PARTS_VARIABLE, chrome, parts, summary
 from outboard.wire.endpoint import ADDRESS_VARIABLE, configured_address
 from outboard_proto import errors
@@ -49,21 +50,22 @@ def run(
     Signals reach the program, and its exit code is this command's.
     """
     command = _command(program, module)
-    if configured_address() and timeline is None:
+    environment = dict(os.environ)
+    address = configured_address()
+    if address and timeline is None:
+        child_processes.mark_program(environment, address, is_launcher=False)
         # Python ignores these, and a program would inherit that.
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
-        os.execvp(command[0], command)
-    environment = dict(os.environ)
+        os.execvpe(command[0], command, environment)
     with contextlib.ExitStack() as stack:
         if timeline is not None:
             environment[PARTS_VARIABLE] = stack.enter_context(_recording(timeline))
-        if not configured_address():
-            arguments = ["--platform", platform.value] if platform else []
-            arguments += ["--cpu-devices", str(cpu_devices)] if cpu_devices else []
-            server = EmbeddedServer(arguments)
-            stack.callback(server.stop)
-            environment[ADDRESS_VARIABLE] = server.address
+        if not address:
+            server = RunServer(platform and platform.value, cpu_devices)
+            environment |= stack.enter_context(server.running())
+            address = environment[ADDRESS_VARIABLE]
+        child_processes.mark_program(environment, address, is_launcher=True)
         code = _supervise(command, environment)
     if code < 0:  # die as the program did, so that a shell or a scheduler sees the signal
         if -code != signal.SIGKILL:

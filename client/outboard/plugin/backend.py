@@ -17,27 +17,42 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jaxlib
-from jax._src import compiler, dispatch, xla_bridge
+from jax._src import compiler, dispatch, distributed, xla_bridge
 from jax.extend.backend import clear_backends
 from jaxlib import xla_client
 
-from outboard.plugin import libtpu
+from outboard import run_server, runtime_settings
+from outboard.plugin import (
+    callback_placement,
+    fast_dispatch,
+    ignored_settings,
+    libtpu,
+    load_failure,
+)
 from outboard_proto import errors
 
 if TYPE_CHECKING:
     from outboard.plugin.client import RemoteClient
 
 _NAME = "outboard"
+_CLIENT_CPU = "client"
 
 
 class Server:
     def __init__(self, address: str) -> None:
         self.address = address
-        # Imported here, so that a broken install is an error like any other and not a log line.
-        from outboard.plugin import calls, table
-        from outboard.plugin.client import RemoteClient
+        _refuse_several_processes()
+        try:
+            from outboard.plugin import calls, table
+            from outboard.plugin.client import RemoteClient
+        except Exception as error:
+            raise load_failure(error) from error
 
-        self.client: RemoteClient = RemoteClient(address, jaxlib.__version__)
+        wanted = runtime_settings.read(os.environ, jax.config.values)
+        with run_server.configured(address, wanted) as self.settings:
+            self.client: RemoteClient = RemoteClient(
+                address, jaxlib.__version__, wanted.cpu_devices
+            )
         if not xla_client.pjrt_plugin_loaded(_NAME):
             xla_client.load_pjrt_plugin_with_c_api(_NAME, table.CAPSULE)
             xla_client.initialize_pjrt_plugin(_NAME)
@@ -57,6 +72,7 @@ def use(address: str | None) -> None:
     old = server
     if old is not None and old.address == address and old.client.stream.is_connected():
         return
+    has_started = xla_bridge.backends_are_initialized()
     server, _address = None if address is None else Server(address), address
     if old is None or old.client.stream.is_connected(patience=0):  # or this might wait out a grace
         with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -66,7 +82,8 @@ def use(address: str | None) -> None:
     jax.config.update("jax_default_device", None)
     jax.config.update("jax_platform_name", "")
     _hook_into_jax()
-    jax.devices()
+    if has_started:  # otherwise jax.distributed.initialize may still come
+        jax.devices()
 
 
 def use_when_jax_starts(address: str) -> None:
@@ -131,15 +148,10 @@ def _then_fill_table(original: Callable[[], None]) -> None:
 
 def _fill_table(address: str) -> None:
     global server
+    _refuse_several_processes()
     server = server or Server(address)
     platform = server.client.platform.name
-    # JAX looks backends up by platform. "cpu" stays local, since host callbacks run on it, unless
-    # the program has made that name its default.
-    if jax.config.read("jax_platform_name") != "cpu":
-        backends = {platform: server.backend, "cpu": xla_bridge._init_backend("cpu")}
-    elif platform == "cpu":
-        backends = {"cpu": server.backend}
-    else:
+    if jax.config.read("jax_platform_name") == "cpu" and platform != "cpu":
         raise errors.FailedPrecondition(
             f"jax_platform_name asks for a CPU, but the server at {server.client.stream.address} "
             f"has {platform}; unset that option, or unset OUTBOARD_ADDRESS"
@@ -147,8 +159,25 @@ def _fill_table(address: str) -> None:
     if library_versions := server.client.platform.library_versions:
         _lower_for(library_versions)
     libtpu.lower_for(server.client.platform)
+    ignored_settings.report(server.client, server.settings)
+    callback_placement.install(_CLIENT_CPU)
+    fast_dispatch.install()
+    # JAX and its libraries look backends up by platform, so a CPU server takes the name "cpu".
+    local = xla_bridge._init_backend("cpu")
     xla_bridge._default_backend = server.backend
-    xla_bridge._backends.update(backends | {_NAME: server.backend})
+    xla_bridge._backends.update(
+        {"cpu": local} | {platform: server.backend, _NAME: server.backend, _CLIENT_CPU: local}
+    )
+
+
+def _refuse_several_processes() -> None:
+    state = distributed.global_state
+    if state.client is not None and state.num_processes > 1:
+        raise errors.Unimplemented(
+            f"jax.distributed.initialize joined {state.num_processes} processes, but Outboard "
+            "gives each process a session of its own, so they cannot share devices or arrays. "
+            "Run one process, which sees all of the server's devices, or run without Outboard"
+        )
 
 
 def _lower_for(library_versions: Mapping[str, int]) -> None:

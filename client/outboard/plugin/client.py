@@ -38,7 +38,9 @@ _ELEMENT_BITS = re.compile(r"E\((\d+)\)")
 
 
 class RemoteClient:
-    def __init__(self, address: str, jaxlib_version: str = "") -> None:
+    def __init__(
+        self, address: str, jaxlib_version: str = "", cpu_devices: int | None = None
+    ) -> None:
         self.outbox = _edge.Outbox(_PACE_EVERY, _GATHER_SECONDS)
         self.outbox.client = self
         self.stream = CommandStream(address, self.outbox, jaxlib_version)
@@ -47,7 +49,7 @@ class RemoteClient:
         """The ids of the executables that consume inputs."""
         self._stand_ins: dict[int, Callable[[int], Command]] = {}  # by thread
         self.platform = self.stream.welcome.platform
-        self.devices = Devices(self.outbox, self.stream.welcome)
+        self.devices = Devices(self.outbox, self.stream.welcome, cpu_devices)
         self.callbacks = Callbacks(self.stream)
         self.default_layout = functools.lru_cache(1 << 14)(self._default_layout)
         self._upload_plan = functools.lru_cache(1 << 12)(self._plan_upload)

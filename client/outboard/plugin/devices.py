@@ -11,8 +11,11 @@ from outboard_proto.v1.outboard_pb2 import Welcome
 class Devices:
     """A device's handle also serves as its PJRT_DeviceDescription."""
 
-    def __init__(self, outbox: _edge.Outbox, welcome: Welcome) -> None:
+    def __init__(self, outbox: _edge.Outbox, welcome: Welcome, cpu_devices: int | None) -> None:
         self._platform = platform = welcome.platform
+        count = cpu_devices if platform.name == "cpu" else None
+        self.visible = [device.id for device in platform.devices[:count]]
+        """The ids of those that the host is told of. A program may ask for fewer CPU devices."""
         self.client = _edge.Handle(outbox)
         self.by_id = {device.id: _edge.Handle(outbox) for device in platform.devices}
         self.memories = [_edge.Handle(outbox, index) for index in range(len(platform.memories))]
@@ -33,9 +36,15 @@ class Devices:
             + self._platform.version,
         )
         answers.fields("Client_ProcessIndex", "i", 0)
-        answers.handles("Client_Devices", list(self.by_id.values()))
-        answers.handles("Client_AddressableDevices", list(self.by_id.values()))
-        answers.handles("Client_AddressableMemories", self.memories)
+        devices = [self.by_id[id] for id in self.visible]
+        memories = [
+            self.memories[index]
+            for (device_id, _), index in self.memory_indices.items()
+            if device_id in self.visible
+        ]
+        answers.handles("Client_Devices", devices)
+        answers.handles("Client_AddressableDevices", devices)
+        answers.handles("Client_AddressableMemories", memories)
 
     def _describe_devices(self) -> None:
         for position, device in enumerate(self._platform.devices):
