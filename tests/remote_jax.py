@@ -10,6 +10,16 @@ import outboard
 from outboard.plugin import backend
 from servers import SERVER_PYTHON
 
+# A program that shows whether JAX falls back to its own devices after a failure.
+TWICE = """
+import jax
+for attempt in range(2):
+    try:
+        print(jax.devices())
+    except RuntimeError as error:
+        print(error)
+"""
+
 
 @contextlib.contextmanager
 def using(server):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -18,6 +19,8 @@ from pathlib import Path
 import psutil
 
 from outboard import settings
+
+_log = logging.getLogger("outboard")
 
 _PROGRAM_VARIABLE = "OUTBOARD_PROGRAM"
 _PLATFORM_VARIABLES = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
@@ -32,6 +35,8 @@ def uses_server(address: str, jax_options: Mapping[str, object]) -> bool:
     pins = _pins({**os.environ, **options})
     inherited = _inherited_pins(address)
     if inherited is not None and pins - inherited:
+        names = ", ".join(sorted(pins - inherited))
+        _log.info("%s keeps this child process on this machine's CPU", names)
         return False
     if inherited is None:
         inherited = _pins(_initial_environment(psutil.Process()))

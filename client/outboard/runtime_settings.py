@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 _VARIABLE = re.compile(
     r"XLA_FLAGS|LIBTPU_INIT_ARGS|PJRT_NPROC|XLA_(PYTHON_)?CLIENT_\w+|NCCL_(?!VERSION)\w+"
@@ -28,7 +30,7 @@ class RuntimeSettings:
 
 def read(environment: Mapping[str, str], jax_options: Mapping[str, object]) -> RuntimeSettings:
     variables = {name: text for name, text in environment.items() if _VARIABLE.fullmatch(name)}
-    flags = variables.pop("XLA_FLAGS", "")
+    flags = _flags_in(variables.pop("XLA_FLAGS", "").strip())
     tpu_flags = variables.pop("LIBTPU_INIT_ARGS", "").replace(_ADDED_BY_JAX, "")
     rest = {"XLA_FLAGS": _DEVICE_COUNT.sub("", flags), "LIBTPU_INIT_ARGS": tpu_flags}
     variables |= {name: text.strip() for name, text in rest.items() if text.strip()}
@@ -36,3 +38,10 @@ def read(environment: Mapping[str, str], jax_options: Mapping[str, object]) -> R
     option = jax_options.get("jax_num_cpu_devices", environment.get("JAX_NUM_CPU_DEVICES", ""))
     counts = [text for text in (*_DEVICE_COUNT.findall(flags), str(option)) if text.isdecimal()]
     return RuntimeSettings(variables, int(counts[-1]) or None if counts else None)
+
+
+def _flags_in(text: str) -> str:
+    if text and not text.startswith("-"):  # XLA takes it for a file of flags
+        with contextlib.suppress(OSError):
+            return Path(text).read_text(errors="replace")
+    return text

@@ -7,19 +7,12 @@ import pytest
 
 import outboard
 from processes import device_process
+from remote_jax import TWICE
 from servers import Server, run_python
 
 PROGRAM = """
 import jax, jax.numpy as jnp
 print("outboard" in jax.devices()[0].client.platform_version, int(jnp.arange(4).sum()))
-"""
-TWICE = """
-import jax
-for attempt in range(2):
-    try:
-        print(jax.devices())
-    except RuntimeError as error:
-        print(error)
 """
 
 

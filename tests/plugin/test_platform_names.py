@@ -33,7 +33,7 @@ def test_work_that_names_the_cpu_runs_on_the_server():
     with pytest.warns(DeprecationWarning, match="backend"):
         by_backend = jax.jit(lambda x: x + 0, backend="cpu")(X)
     committed = jax.device_put(X, jax.devices()[0])
-    for array in (by_name, by_backend, pickle.loads(pickle.dumps(committed))):
+    for array in (by_name, by_backend, pickle.loads(pickle.dumps(committed)), jnp.from_dlpack(X)):
         assert is_remote(array)
         assert (array + committed).tolist() == [0, 2, 4, 6]
 

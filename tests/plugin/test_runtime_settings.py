@@ -39,6 +39,12 @@ def test_the_device_count_is_read_as_jax_reads_it(environment, options, count):
     )
 
 
+def test_xla_flags_may_name_a_file(tmp_path):
+    (path := tmp_path / "flags").write_text(f"{COUNT}=2\n--xla_dump_to=here\n")
+    found = runtime_settings.read({"XLA_FLAGS": str(path)}, {})
+    assert (found.variables, found.cpu_devices) == ({"XLA_FLAGS": "--xla_dump_to=here"}, 2)
+
+
 def test_a_program_may_ask_for_fewer_devices_than_the_server_has(four_device_server):
     address = four_device_server.address
     result = run_python(SHARDED, OUTBOARD_ADDRESS=address, XLA_FLAGS=f"{COUNT}=2")

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from namespaces import two_machines
+from remote_jax import TWICE
 from servers import REPOSITORY, Server, run_command, run_python
 
 BREAK = """
@@ -15,13 +16,6 @@ class Broken:
         if name == {module!r}:
             raise {error}("broken for the test")
 sys.meta_path.insert(0, Broken)
-"""
-TWICE = """
-for attempt in range(2):
-    try:
-        print(jax.devices())
-    except RuntimeError as error:
-        print(error)
 """
 WINDOWS = "import sys; sys.platform = 'win32'\n"
 NOWHERE = "unix:/nonexistent"
@@ -38,7 +32,7 @@ NOWHERE = "unix:/nonexistent"
     ],
 )
 def test_a_broken_install_is_an_error_every_time(module, error):
-    code = BREAK.format(module=module, error=error) + "import jax" + TWICE
+    code = BREAK.format(module=module, error=error) + TWICE
     first, second = run_python(code, OUTBOARD_ADDRESS=NOWHERE).stdout.splitlines()
     for line in (first, second):
         assert f"Outboard's plugin cannot be loaded: {error}: broken for the test" in line

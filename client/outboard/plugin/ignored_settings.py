@@ -98,8 +98,6 @@ def _ignored(
 ) -> list[str]:
     """The variable's name, or those of its flags, unless the program gets what it asks for."""
     if variable == "XLA_FLAGS":
-        if not text.startswith("--"):  # it names a file of flags
-            return [variable]
         on_server = applied.get(variable, "").split()
         flags = _FLAG.findall(" ".join(word for word in text.split() if word not in on_server))
         return [
