@@ -7,7 +7,7 @@ hands the socket to the proxy.
 import os
 import socket
 
-from outboard.wire import lane_dialing
+from outboard.wire import transport_dialing
 
 PORTS = set()
 """Those of this process's proxies."""
@@ -19,14 +19,14 @@ def door(port):
 
 
 def install(set_attribute=setattr):
-    direct_ends, open_lane = lane_dialing.direct_ends, lane_dialing.open_lane
+    direct_ends, open_transport = transport_dialing.direct_ends, transport_dialing.open_transport
 
     def any_ends(route, offer):
         is_proxied = route.end.port != offer.port
         return ("127.0.0.1", "127.0.0.1") if is_proxied else direct_ends(route, offer)
 
     def open_and_hand_over(channel, offer, wanted):
-        lane = open_lane(channel, offer, wanted)
+        lane = open_transport(channel, offer, wanted)
         if offer.port and channel.route.end.port != offer.port:
             descriptor = lane.socket.fileno()
             is_blocking = os.get_blocking(descriptor)
@@ -38,5 +38,5 @@ def install(set_attribute=setattr):
                 os.dup2(detour.fileno(), descriptor, inheritable=False)
         return lane
 
-    set_attribute(lane_dialing, "direct_ends", any_ends)
-    set_attribute(lane_dialing, "open_lane", open_and_hand_over)
+    set_attribute(transport_dialing, "direct_ends", any_ends)
+    set_attribute(transport_dialing, "open_transport", open_and_hand_over)

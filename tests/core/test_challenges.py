@@ -13,7 +13,7 @@ import outboard
 from outboard import doctor
 from outboard.wire import choosing
 from outboard.wire.channel import Channel
-from outboard.wire.link import LinkEnded
+from outboard.wire.connection import ConnectionEnded
 from outboard.wire.proving import Challenge
 from outboard_proto import addresses, challenges, errors, framing, rpc
 from outboard_proto.addresses import Address
@@ -164,7 +164,7 @@ def call(channel, method, credential, request=b""):
     try:
         return None, next(frames)
     except grpc.RpcError as error:
-        return LinkEnded(
+        return ConnectionEnded(
             error.code().value[0], error.details(), dict(error.trailing_metadata())
         ), b""
     finally:

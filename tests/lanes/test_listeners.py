@@ -9,7 +9,7 @@ import types
 import pytest
 
 from authorities import issue
-from outboard.wire import lane_dialing, trust
+from outboard.wire import transport_dialing, trust
 from outboard.wire.routes import Route
 from outboard_proto import addresses, errors, transports
 from outboard_proto.framing import Parts
@@ -43,7 +43,7 @@ def doors(tmp_path):
         def dial(offer, name):
             rules = trust.trust_for(route, 10) if certificates else None
             channel = types.SimpleNamespace(route=route, trust=rules)
-            return lane_dialing.open_lane(channel, offer, [name])
+            return transport_dialing.open_transport(channel, offer, [name])
 
         return types.SimpleNamespace(offer=offer, dial=dial, attached=attached, endings=endings)
 

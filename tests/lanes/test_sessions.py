@@ -10,7 +10,7 @@ import pytest
 
 import detours
 import outboard
-from outboard.wire import lane_dialing
+from outboard.wire import transport_dialing
 from outboard_proto import transports
 from outboard_proto.replay import REPLAY_BYTES
 from processes import device_process
@@ -65,12 +65,14 @@ def test_auto_takes_the_best_that_works(server, auto, monkeypatch):
             assert works(s)
             eventually(lambda: transport(server, s) == expected)  # noqa: B023
             assert works(s)
-        monkeypatch.setitem(lane_dialing._OPENERS, expected, refuse)
+        monkeypatch.setitem(transport_dialing._OPENERS, expected, refuse)
 
 
 def test_nothing_waits_for_a_lane_and_it_can_open_amid_work(server, auto, monkeypatch):
-    let_go, open_lane = threading.Event(), lane_dialing.open_lane
-    monkeypatch.setattr(lane_dialing, "open_lane", lambda *a: let_go.wait() and open_lane(*a))
+    let_go, open_transport = threading.Event(), transport_dialing.open_transport
+    monkeypatch.setattr(
+        transport_dialing, "open_transport", lambda *a: let_go.wait() and open_transport(*a)
+    )
     with outboard.connect(server.address) as s:
         assert works(s) and transport(server, s) == "grpc"
         x = s.tensor(ARRAY)
@@ -115,7 +117,7 @@ def test_cuts_at_random(tls_server, lane, detour):
 def test_a_lane_that_breaks_by_itself_is_a_pause(server, lane):
     with outboard.connect(server.address) as s:
         x = s.tensor(ARRAY)
-        s._stream._tether._link._lane.shut()
+        s._stream._resumable._connection._transport.shut()
         assert np.array_equal((x + x).numpy(), 2 * ARRAY)
 
 
@@ -140,7 +142,7 @@ def test_the_last_word_arrives_and_nothing_stays_open(tls_server, lane):
 def test_a_bad_record_ends_only_its_session(server, lane):
     with outboard.connect(server.address) as good, outboard.connect(server.address) as bad:
         bad.sync()
-        bad._stream._tether._link._lane.write([transports.HEADER.pack(0, 1, 99)])
+        bad._stream._resumable._connection._transport.write([transports.HEADER.pack(0, 1, 99)])
         with pytest.raises(outboard.InvalidArgument, match="slot 99"):
             works(bad)
         assert works(good)
@@ -159,7 +161,7 @@ def test_jax_and_a_forked_child(server, lane):
         second = np.asarray(jax.device_put(data) * 3)
         print(np.array_equal(first, data * 2), np.array_equal(second, data * 3), flush=True)
         from outboard.plugin import backend
-        lane = backend.server.client.stream._tether._link._lane
+        lane = backend.server.client.stream._resumable._connection._transport
         if os.fork() == 0:
             print(*held(), flush=True)
             os._exit(0)

@@ -67,9 +67,11 @@ def test_pmap():
 
 def test_copies_between_devices_stay_on_the_server(four_remote, monkeypatch):
     x = jax.device_put(X, jax.devices()[0]).block_until_ready()
-    written, write = [], four_remote._tether.write
+    written, write = [], four_remote._resumable.write
     monkeypatch.setattr(
-        four_remote._tether, "write", lambda end, frame: write(end, written.append(frame) or frame)
+        four_remote._resumable,
+        "write",
+        lambda end, frame: write(end, written.append(frame) or frame),
     )
     y = jax.device_put(x, jax.devices()[3]).block_until_ready()
     assert 0 < sum(map(len, written)) < X.nbytes

@@ -52,7 +52,7 @@ def test_a_pause_shows_in_status_and_as_one_notice(server, proxy, caplog):
         with proxy.outage():
             eventually(lambda: server.session(id_of(s)).is_lost)
             result = pool.submit((x + x).numpy)
-            assert not s._stream.is_connected(patience=0.2)
+            assert not s._stream.is_connected(timeout=0.2)
             assert not result.done()
         assert result.result().tolist() == [2, 4, 6]
         assert not server.session(id_of(s)).is_lost
@@ -73,7 +73,7 @@ def test_a_cut_that_the_server_cannot_see_within_a_large_transfer(proxy, way):
     assert getattr(proxy, way) < array.nbytes + REPLAY_BYTES  # it did not begin again
 
 
-def test_a_silent_link_is_noticed(proxy, monkeypatch):
+def test_a_silent_connection_is_noticed(proxy, monkeypatch):
     quick = {name: 300 for name, _ in channel._OPTIONS if name.endswith("_ms")}
     monkeypatch.setattr(channel, "_OPTIONS", list((dict(channel._OPTIONS) | quick).items()))
     with outboard.connect(proxy.address) as s:
@@ -83,7 +83,7 @@ def test_a_silent_link_is_noticed(proxy, monkeypatch):
     assert proxy.connections > 1
 
 
-def test_receipts_get_past_commands_that_wait_for_them(server):
+def test_acks_get_past_commands_that_wait_for_them(server):
     """The replies to one run of commands are more than the server keeps."""
     with outboard.connect(server.address) as s:
         array = np.arange(1 << 16, dtype=np.uint32)
@@ -214,7 +214,7 @@ def test_closing_reaches_the_server_despite(server, proxy, far_away, trouble):
         proxy.stall(new_ones=False)
     else:
         with proxy.outage():
-            eventually(lambda: not s._stream.is_connected(patience=0))
+            eventually(lambda: not s._stream.is_connected(timeout=0))
     s.close()
     eventually(lambda: server.session(id_of(s)) is None)
 
@@ -229,8 +229,8 @@ def test_a_closed_session_leaves_no_thread(proxy):
 
 def test_ctrl_c_and_an_exit_during_a_pause(server, proxy):
     code = """
-        import os, signal, threading, jax, outboard.wire.tether
-        outboard.wire.tether.EXIT_SECONDS = 0.2
+        import os, signal, threading, jax, outboard.wire.stream_state
+        outboard.wire.stream_state.EXIT_SECONDS = 0.2
         say = jax.jit(lambda x: jax.debug.print("{}", x))
         x = jax.numpy.ones(()).block_until_ready()
         say(x), jax.effects_barrier()

@@ -1,7 +1,6 @@
 """The decisions behind resuming, with no sockets and no threads."""
 
 import itertools
-import random
 import subprocess
 import sys
 from collections import deque
@@ -11,7 +10,6 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from outboard.wire.patience import LONGEST_PAUSE_SECONDS, Backoff
 from outboard_proto import errors, processes
 from outboard_proto.replay import FRAME_OVERHEAD, Acks, Backlog, Replay
 from outboard_proto.v1.outboard_pb2 import Process
@@ -21,12 +19,12 @@ LIMIT, LARGEST = 2000, 900
 
 
 class Conversation(RuleBasedStateMachine):
-    """A client and a server whose link loses whatever is on it when it is cut."""
+    """A client and a server whose connection loses whatever is on it when it is cut."""
 
     def __init__(self):
         super().__init__()
         self.batches, self.replies = Replay(LIMIT), Replay(LIMIT)
-        self.backlog, self.receipts = Backlog(LIMIT), Acks(LIMIT // 4)
+        self.backlog, self.acks = Backlog(LIMIT), Acks(LIMIT // 4)
         self.up, self.down = deque(), deque()
         self.names = itertools.count()
         self.batches_sent, self.replies_sent, self.taken, self.delivered = [], [], [], []
@@ -74,14 +72,14 @@ class Conversation(RuleBasedStateMachine):
             self.batches.acknowledge(frame)
         else:
             self.delivered.append(frame)
-            if self.receipts.add(frame):
-                self.up.append(self.receipts.report())
+            if self.acks.add(frame):
+                self.up.append(self.acks.report())
 
     @rule()
     def cut_and_resume(self):
         self.up = deque(self.batches.after(self.arrived))
-        self.down = deque([*self.replies.after(self.receipts.count), self.acknowledged])
-        self.replies.acknowledge(self.receipts.count)
+        self.down = deque([*self.replies.after(self.acks.count), self.acknowledged])
+        self.replies.acknowledge(self.acks.count)
 
     @invariant()
     def what_is_kept_is_bounded(self):
@@ -127,17 +125,6 @@ def test_even_empty_frames_fill_a_backlog():
         backlog.add(b"")
     with pytest.raises(errors.ResourceExhausted, match="768 bytes"):
         backlog.add(b"")
-
-
-def test_pauses_grow_to_a_limit_and_leave_the_programs_randomness_alone():
-    state, backoff = random.getstate(), Backoff(at_once=True)
-    pauses = [backoff.next_pause() for _ in range(30)]
-    assert pauses[0] == 0
-    assert pauses[:8] == sorted(pauses[:8])
-    assert all(LONGEST_PAUSE_SECONDS / 2 <= pause <= LONGEST_PAUSE_SECONDS for pause in pauses[10:])
-    assert len(set(pauses)) == 30
-    assert Backoff(at_once=False).next_pause() > 0
-    assert random.getstate() == state
 
 
 def test_a_process_has_ended_even_before_it_is_reaped():

@@ -7,7 +7,7 @@ import ssl
 import pytest
 
 from outboard.wire.channel import Channel
-from outboard.wire.link import LinkEnded
+from outboard.wire.connection import ConnectionEnded
 from outboard_proto import addresses, errors
 from outboard_server.transport import grpc_listener
 from proxy import Proxy
@@ -128,5 +128,5 @@ def test_a_silent_client_is_dropped_soon_only_if_it_could_resume(door, monkeypat
 def test_a_failed_call_names_the_server_and_the_whole_cause(door, ending, kind, message):
     why = "no; last error: none"
     with contextlib.closing(Channel(door().address)) as channel:
-        error = channel.explain(LinkEnded(ending.code, why))
+        error = channel.explain(ConnectionEnded(ending.code, why))
     assert (type(error), str(error)) == (kind, message.format(channel.route).replace("WHY", why))

@@ -34,7 +34,7 @@ def status(address: AddressOption = None, as_json: JsonOption = False) -> None:
 def _show_each(servers: list[Address]) -> None:
     from outboard.wire.choosing import survey  # `serve` must be the first to import gRPC
 
-    console, outcomes = open_console(), survey(servers, is_patient=True)
+    console, outcomes = open_console(), survey(servers, waits_for_all=True)
     for number, (server, outcome) in enumerate(outcomes.items()):
         if number:
             console.print()

@@ -30,7 +30,7 @@ class Addressee:
 
     def choose(self) -> Finding:
         """If none can be used, the first stays chosen, so that the later checks find out why."""
-        outcomes = choosing.survey(self.servers, is_patient=True)
+        outcomes = choosing.survey(self.servers, waits_for_all=True)
         each = [_summary(server, outcome) for server, outcome in outcomes.items()]
         notes = [it["fault"] or f"{it['server']} has {format_size(it['room'])} free" for it in each]
         healthy = [

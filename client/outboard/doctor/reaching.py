@@ -5,8 +5,8 @@ from __future__ import annotations
 from outboard.doctor.findings import Check, Finding, Verdict
 from outboard.doctor.installation import version_of
 from outboard.wire import choosing, diagnosis, probes
-from outboard.wire.channel import CONNECT_SECONDS, Channel
-from outboard.wire.proving import Unproven
+from outboard.wire.channel import Channel
+from outboard.wire.connection import CONNECT_SECONDS, Unproven
 from outboard.wire.routes import PLAINTEXT_VARIABLE, Route
 from outboard_proto import errors, versions
 from outboard_proto.addresses import Address

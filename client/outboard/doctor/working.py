@@ -17,8 +17,8 @@ from outboard.doctor.findings import Check, Finding, Verdict
 from outboard.doctor.installation import version_of
 from outboard.doctor.reaching import Approach
 from outboard.eager.session import Session
-from outboard.wire import endpoint, lane_dialing
-from outboard.wire.link import LinkEnded
+from outboard.wire import endpoint, transport_dialing
+from outboard.wire.connection import ConnectionEnded
 from outboard.wire.naming import session_name
 from outboard_proto import errors, framing, transports, versions
 from outboard_proto.sizes import format_size
@@ -57,7 +57,7 @@ class Workout:
         self._session = Session(self._address)
         wanted = endpoint.transport()
         expected, obstacles = self._best_lane() if wanted == "auto" else (wanted, {})
-        deadline = time.monotonic() + lane_dialing.SECONDS  # a session moves in the background
+        deadline = time.monotonic() + transport_dialing.SECONDS  # a session moves in the background
         while (taken := self._own_status().transport) != expected and time.monotonic() < deadline:
             time.sleep(0.02)
         facts = {"transport": taken, "obstacles": obstacles}
@@ -81,11 +81,11 @@ class Workout:
             call.write(framing.encode(Batch(hello=hello)))
             try:
                 offer = framing.decode(Replies, next(frames))[0].welcome.lanes
-            except LinkEnded as ending:
+            except ConnectionEnded as ending:
                 raise channel.explain(ending, is_session=True) from None
             for name in transports.NAMES:
                 try:
-                    lane_dialing.open_lane(channel, offer, [name]).shut()
+                    transport_dialing.open_transport(channel, offer, [name]).shut()
                 except errors.Unavailable as obstacle:
                     obstacles[name] = str(obstacle)
                 else:

@@ -74,7 +74,7 @@ def use(address: str | None) -> None:
         return
     has_started = xla_bridge.backends_are_initialized()
     server, _address = None if address is None else Server(address), address
-    if old is None or old.client.stream.is_connected(patience=0):  # or this might wait out a grace
+    if old is None or old.client.stream.is_connected(timeout=0):  # or this might wait out a grace
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             jax.effects_barrier()
     dispatch.runtime_tokens.clear()

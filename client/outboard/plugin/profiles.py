@@ -82,7 +82,7 @@ class _JointSession:
         if remote is None:
             return b""
         try:
-            recording, clock = remote.stop(patience=0)
+            recording, clock = remote.stop(grace=0)
         except errors.Error as error:
             _warn(error)
             return b""

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 
 from outboard.timelines.events import WAIT, Event
 from outboard.wire import observers
-from outboard.wire.patience import EXIT_SECONDS
 from outboard.wire.recordings import ServerRecording
+from outboard.wire.stream_state import EXIT_SECONDS
 from outboard_proto.errors import Error
 from outboard_proto.v1.recordings_pb2 import RecordingCommand, Span
 

@@ -27,7 +27,7 @@ class OpenBatch:
         self._released: list[int] = []
 
     def release(self, ids: list[int]) -> None:
-        """They ride on the next command, so that its outputs can take their memory."""
+        """They are sent with the next command, so that its outputs can take their memory."""
         self._released += ids
         self._size += 8 * len(ids)
         self.is_full = self._size >= framing.CHUNK_BYTES
@@ -43,13 +43,13 @@ class OpenBatch:
         self.end += 1
         self.is_full = self.end >= self._limit or self._size >= framing.CHUNK_BYTES
 
-    def encode(self, receipts: Acks) -> bytes:
+    def encode(self, acks: Acks) -> bytes:
         """Empty if there is nothing to send."""
         if self._released:
             self.add(Command(nothing=Empty()))
         if not self._commands:
             return b""
-        self._batch.received = receipts.report()
+        self._batch.received = acks.report()
         return framing.encode(self._batch, self._pieces)
 
     def one_by_one(self) -> Iterator[tuple[int, bytes]]:

@@ -11,21 +11,18 @@ from urllib.parse import quote
 
 from google.protobuf.message import Message
 
-from outboard.wire.link import LinkEnded
-from outboard.wire.proving import Challenge, ProvenCall, Unproven
+from outboard.wire import grpc_internals
+from outboard.wire.connection import CONNECT_SECONDS, ConnectionEnded, Unproven
+from outboard.wire.grpc_internals import Duplex, grpc
+from outboard.wire.proving import Challenge, ProvenCall
 from outboard.wire.routes import WHOLE_ADDRESS, Route
 from outboard_proto import challenges, errors, rpc, versions
 from outboard_proto.addresses import Address
-
-with rpc.starting_grpc():
-    import grpc
-
-    from outboard.wire.duplex import Duplex
+from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 
 if TYPE_CHECKING:
     from outboard.wire.trust import Trust
 
-CONNECT_SECONDS = 8
 
 Response = TypeVar("Response", bound=Message)
 
@@ -36,17 +33,13 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.keepalive_time_ms", rpc.CLIENT_PING_MS),
     ("grpc.keepalive_timeout_ms", 8000),
-    ("grpc.http2.ping_timeout_ms", 8000),
+    (grpc_internals.PING_TIMEOUT_MS, 8000),
 ]
-# With this, the reading thread polls the socket itself, which takes a sixth off a round trip on
-# loopback. gRPC complains of a switch that it has dropped, so newer versions go without.
-_HAS_OWN_POLLING = versions.numbers(grpc.__version__) < (1, 87)
-_SETTINGS = {"GRPC_EXPERIMENTS": "-event_engine_client"} if _HAS_OWN_POLLING else {}
 
 
 def opening_channels() -> AbstractContextManager[None]:
     """Threads that make channels inside this leave the environment alone, and so cannot race."""
-    return rpc.starting_grpc(**_SETTINGS)
+    return rpc.starting_grpc(**grpc_internals.ENVIRONMENT)
 
 
 class Channel:
@@ -66,10 +59,10 @@ class Channel:
         # The token itself goes only to a server whose certificate has been checked.
         self._bearer = rpc.TOKEN_PREFIX + address.token if address.token and self.trust else ""
 
-    def open_session(self, lanes: Sequence[str] = ()) -> Duplex | ProvenCall:
+    def open_session(self, transports: Sequence[str] = ()) -> Duplex | ProvenCall:
         if self.trust is not None:
-            return self._stream(self._bearer, lanes)
-        open = functools.partial(self._stream, lanes=lanes)
+            return self._stream(self._bearer, transports)
+        open = functools.partial(self._stream, transports=transports)
         return ProvenCall(open, rpc.SESSION, Challenge(self.address.token))
 
     def open_goodbye(self, session: Duplex | ProvenCall) -> Duplex:
@@ -87,7 +80,12 @@ class Channel:
                 data = self._proven_unary(method, data)
             else:
                 data, _ = self._unary(method, data, self._bearer)
-        except LinkEnded as ending:
+        except ConnectionEnded as ending:
+            if ending.code == errors.Unimplemented.code and name != "Status":
+                self.call("Status", StatusRequest(), ServerStatus)  # which only Outboard answers
+                raise errors.Unimplemented(
+                    f"{self.route} is too old for this command; upgrade it to {versions.OUTBOARD}"
+                ) from None
             raise self.explain(ending) from (ending if isinstance(ending, Unproven) else None)
         return response.FromString(data)
 
@@ -95,7 +93,7 @@ class Channel:
         challenge, refusal = Challenge(self.address.token), None
         try:
             self._unary(method, b"", challenge.text)
-        except LinkEnded as ending:
+        except ConnectionEnded as ending:
             refusal = ending.with_traceback(None)
         challenge.check_proof(refusal)
         data, headers = self._unary(method, request, challenge.response(method))
@@ -109,11 +107,13 @@ class Channel:
             data, call = stub.with_call(request, CONNECT_SECONDS, _metadata(credential))
         except grpc.RpcError as error:
             trailers: Any = error.trailing_metadata() or ()
-            raise LinkEnded(error.code().value[0], error.details() or "", dict(trailers)) from None
+            raise ConnectionEnded(
+                error.code().value[0], error.details() or "", dict(trailers)
+            ) from None
         return data, dict(call.initial_metadata() or ())
 
-    def _stream(self, credential: str, lanes: Sequence[str] = ()) -> Duplex:
-        return Duplex(self._channel, rpc.SESSION, _metadata(credential, lanes))
+    def _stream(self, credential: str, transports: Sequence[str] = ()) -> Duplex:
+        return Duplex(self._channel, rpc.SESSION, _metadata(credential, transports))
 
     def close(self) -> None:
         self._channel.close()
@@ -122,13 +122,13 @@ class Channel:
         """In a forked child, whose copy would keep the session open after its parent had died."""
         self.route.let_go_of_sockets()
 
-    def silence(self) -> errors.Error:
+    def _silence(self) -> errors.Error:
         cause = f"did not answer within {CONNECT_SECONDS} seconds"
         if self.route.proxy is not None:
             return self.route.unreachable(f"it {cause}")
         return errors.Unavailable(f"{self.route} {cause}")
 
-    def explain(self, ending: LinkEnded, is_session: bool = False) -> errors.Error:
+    def explain(self, ending: ConnectionEnded, is_session: bool = False) -> errors.Error:
         """Why a call failed, or why no session could be opened."""
         where, code, cause = self.route, ending.code, ending.cause
         if isinstance(ending, Unproven):
@@ -143,7 +143,7 @@ class Channel:
                 f"{where} refused this client: {cause}. Ask the server's owner for a new address"
             )
         if code == errors.DeadlineExceeded.code:
-            return self.silence()
+            return self._silence()
         if code == errors.Unavailable.code:
             if cause == ending.details:  # a connection was made
                 return errors.Unavailable(f"cannot use {where}: {cause}")
@@ -160,8 +160,8 @@ class Channel:
         return errors.from_code(code, f"{where} {says}: {cause}")
 
 
-def _metadata(credential: str, lanes: Sequence[str] = ()) -> tuple[tuple[str, str], ...]:
-    entries = (rpc.TOKEN_KEY, credential), (rpc.LANES_KEY, ",".join(lanes))
+def _metadata(credential: str, transports: Sequence[str] = ()) -> tuple[tuple[str, str], ...]:
+    entries = (rpc.TOKEN_KEY, credential), (rpc.LANES_KEY, ",".join(transports))
     return tuple(entry for entry in entries if entry[1])
 
 
@@ -169,9 +169,9 @@ def _open(route: Route, trust: Trust | None) -> grpc.Channel:
     options: list[tuple[str, int | str]] = [*rpc.options(route.end), *_OPTIONS]
     if route.proxy is not None:
         # What gRPC sets for a proxy of its own finding, whose rules for no_proxy are not ours.
-        options.append(("grpc.http_connect_server", str(route.end)))
+        options.append((grpc_internals.PROXY_TARGET, str(route.end)))
         if route.proxy.header:
-            options.append(("grpc.http_connect_headers", route.proxy.header.replace(": ", ":")))
+            options.append((grpc_internals.PROXY_HEADERS, route.proxy.header.replace(": ", ":")))
     if trust is None:
         authority = "localhost" if route.end.path else str(route.end)
         return grpc.insecure_channel(

@@ -15,7 +15,8 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped, unused-i
     HealthCheckResponse,
 )
 
-from outboard.wire.channel import CONNECT_SECONDS, Channel, opening_channels
+from outboard.wire.channel import Channel, opening_channels
+from outboard.wire.connection import CONNECT_SECONDS
 from outboard_proto import errors, rpc
 from outboard_proto.addresses import Address
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
@@ -65,8 +66,8 @@ def merged(servers: Sequence[Address]) -> list[Address]:
     return [dataclasses.replace(next(iter(answers)), ips=ips)]
 
 
-def survey(servers: Sequence[Address], is_patient: bool = False) -> dict[Address, Outcome]:
-    """Each server's status, or why it is of no use. Only a patient one waits for stragglers."""
+def survey(servers: Sequence[Address], waits_for_all: bool = False) -> dict[Address, Outcome]:
+    """Each server's status, or why it is of no use."""
     outcomes: dict[Address, Outcome] = {
         server: _unusable(server, "did not answer in time") for server in servers
     }
@@ -80,7 +81,7 @@ def survey(servers: Sequence[Address], is_patient: bool = False) -> dict[Address
         for _ in outcomes:
             server, outcome = answers.get(timeout=max(deadline - time.monotonic(), 0))
             outcomes[server] = outcome
-            if isinstance(outcome, ServerStatus) and not is_patient:
+            if isinstance(outcome, ServerStatus) and not waits_for_all:
                 now = time.monotonic()
                 deadline = min(deadline, now + STRAGGLER_SECONDS + (now - started))
     return outcomes

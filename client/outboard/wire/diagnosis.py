@@ -16,7 +16,7 @@ _OTHER_HOST = (62, 64)
 
 
 def diagnose(route: Route, rules: trust.Trust | None) -> errors.Error | None:
-    """Try again under the rules that failed, or None for plaintext. No result blames the link."""
+    """Try again under the rules that failed, or None for plaintext. None blames the network."""
     try:
         if rules is None:
             probes.shown_certificate(route, None, probes.SECONDS)

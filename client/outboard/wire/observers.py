@@ -7,26 +7,25 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol, TypeAlias
 
-if TYPE_CHECKING:
-    from outboard.wire.stream import CommandStream
-
+Stream: TypeAlias = Any
+"""A `CommandStream`, which is a layer above this."""
 Probe = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Observer(Protocol):
     """Each is called on the program's own thread. `started` is from `time.perf_counter`."""
 
-    def opened(self, stream: CommandStream) -> None: ...
+    def opened(self, stream: Stream) -> None: ...
 
-    def closing(self, stream: CommandStream) -> None: ...
+    def closing(self, stream: Stream) -> None: ...
 
     def waited(self, what: str, started: float) -> None: ...
 
 
 current: tuple[Observer, ...] = ()
-_streams: weakref.WeakSet[CommandStream] = weakref.WeakSet()
+_streams: weakref.WeakSet[Stream] = weakref.WeakSet()
 _probes: list[Probe] = []
 _placed = contextlib.ExitStack()
 _lock = threading.Lock()
@@ -60,7 +59,7 @@ def add_probe(probe: Probe) -> None:
             _placed.enter_context(probe())
 
 
-def opened(stream: CommandStream, started: float) -> None:
+def opened(stream: Stream, started: float) -> None:
     waited("connect", started)
     with _lock:
         _streams.add(stream)

@@ -26,8 +26,8 @@ def shown_certificate(
     context.verify_mode = ssl.CERT_NONE
     if identity is not None:  # a proxy with TLS 1.2 may finish no handshake without it
         identity.load_into(context)
-    with _handshake(route, context, route.name, seconds) as connection:
-        data = connection.getpeercert(binary_form=True) or b""
+    with _handshake(route, context, route.name, seconds) as sock:
+        data = sock.getpeercert(binary_form=True) or b""
     try:
         return pem.parsed(x509.load_der_x509_certificate(data))
     except pem.DAMAGE:
@@ -40,9 +40,9 @@ def is_turned_away(route: Route, context: ssl.SSLContext, name: str) -> bool:
     # The only way in which `ssl` tells of such a request.
     context._msg_callback = lambda *about: messages.append(about[3:5])  # type: ignore[attr-defined]
     try:
-        with _handshake(route, context, name, SECONDS) as connection:
-            connection.sendall(_HTTP2_GREETING)
-            return not connection.recv(1) and _CERTIFICATE_REQUEST in messages
+        with _handshake(route, context, name, SECONDS) as sock:
+            sock.sendall(_HTTP2_GREETING)
+            return not sock.recv(1) and _CERTIFICATE_REQUEST in messages
     except (ssl.SSLCertVerificationError, TimeoutError):
         raise
     except OSError:
@@ -67,9 +67,9 @@ def lack_of_tls(route: Route, failure: OSError) -> errors.Error | None:
 
 def _speaks_plainly(route: Route) -> bool:
     """Whether unencrypted HTTP/2 gets its answer: a SETTINGS frame, whose fourth byte is 4."""
-    with contextlib.suppress(OSError), route.connect(SECONDS) as connection:
-        connection.sendall(_HTTP2_GREETING)
-        return connection.recv(4).startswith(b"\4", 3)
+    with contextlib.suppress(OSError), route.connect(SECONDS) as sock:
+        sock.sendall(_HTTP2_GREETING)
+        return sock.recv(4).startswith(b"\4", 3)
     return False
 
 

@@ -6,18 +6,11 @@ import contextlib
 import secrets
 import threading
 from collections.abc import Callable, Generator, Mapping
-from typing import TYPE_CHECKING
 
-from outboard.wire.link import LinkEnded
+from outboard.wire.connection import ConnectionEnded, Unproven
+from outboard.wire.grpc_internals import Duplex
 from outboard_proto import challenges, errors
 from outboard_proto.challenges import PROOF_KEY, Response
-
-if TYPE_CHECKING:
-    from outboard.wire.duplex import Duplex
-
-
-class Unproven(LinkEnded):
-    """What answers has not shown that it is the token's server."""
 
 
 class Challenge:
@@ -30,12 +23,12 @@ class Challenge:
         # A client with no token only hears the refusal. No server takes it, and none can prove.
         self.text = f"{challenges.CHALLENGE_PREFIX}{id} {self._nonces}" if token else ""
 
-    def check_proof(self, ending: LinkEnded | None) -> None:
+    def check_proof(self, ending: ConnectionEnded | None) -> None:
         """Of the call that carried the challenge, which a server refuses. None if it did not."""
         if ending is None or not ending.code:
             raise _impostor()
         if ending.code != errors.Unauthenticated.code or not self._token:
-            raise LinkEnded(ending.code, ending.details)
+            raise ConnectionEnded(ending.code, ending.details)
         if PROOF_KEY not in ending.trailers:
             raise Unproven(
                 errors.FailedPrecondition.code,
@@ -43,7 +36,7 @@ class Challenge:
                 "Outboard 0.1.0, upgrade it, or restart it with --tls and use its new address",
             )
         if not (answer := ending.trailers[PROOF_KEY]):
-            raise LinkEnded(ending.code, ending.details)
+            raise ConnectionEnded(ending.code, ending.details)
         nonce, _, proof = answer.partition(" ")
         self._nonces += nonce
         if not challenges.matches(proof, challenges.proof(self._key, self._nonces)):
@@ -103,11 +96,11 @@ class ProvenCall:
             call.close()
 
 
-def _refusal(call: Duplex) -> LinkEnded | None:
+def _refusal(call: Duplex) -> ConnectionEnded | None:
     try:
         with contextlib.closing(call.read()) as frames:
             next(frames)
-    except LinkEnded as ending:
+    except ConnectionEnded as ending:
         return ending.with_traceback(None)
     return None
 

@@ -58,11 +58,11 @@ class ServerRecording:
             self.discard()
             raise
 
-    def stop(self, patience: float, timeout: float | None = None) -> tuple[Recording, Clock]:
-        """The server gives running work `patience` to end. `timeout` is for each of its answers."""
+    def stop(self, grace: float, timeout: float | None = None) -> tuple[Recording, Clock]:
+        """The server gives running work `grace` to end. `timeout` is for each of its answers."""
         try:
             last = self._read_clock(timeout)
-            stop = StopRecording(recording=self._id, patience_seconds=patience)
+            stop = StopRecording(recording=self._id, patience_seconds=grace)
             _, data = self._ask(self._stream.new_ids(), timeout, stop=stop)
         finally:
             self.discard()

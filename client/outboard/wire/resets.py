@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from outboard.wire.link import LinkEnded
+from outboard.wire.connection import ConnectionEnded
 from outboard_proto import errors
 
 ADVICE = (
@@ -18,7 +18,7 @@ _TRIES = 5
 _LARGE_BYTES = 1000 << 10  # with the hello before it, that may pass nginx's limit
 
 
-def is_reset(ending: LinkEnded) -> bool:
+def is_reset(ending: ConnectionEnded) -> bool:
     """gRPC reports RST_STREAM as INTERNAL, and a broken connection as UNAVAILABLE."""
     return ending.code == errors.Internal.code and not ending.closes_session
 

@@ -49,23 +49,23 @@ class Route:
     def connect(self, seconds: float) -> socket.socket:
         """A plain socket. The hosts share the time."""
         if self.end.path:
-            connection = socket.socket(socket.AF_UNIX)
+            sock = socket.socket(socket.AF_UNIX)
             try:
-                connection.settimeout(seconds)
-                connection.connect(self.end.path)
+                sock.settimeout(seconds)
+                sock.connect(self.end.path)
             except OSError:
-                connection.close()
+                sock.close()
                 raise
-            return connection
-        connection = self._connect_by_tcp(seconds)
+            return sock
+        sock = self._connect_by_tcp(seconds)
         if self.proxy is not None:
             try:
-                connection.settimeout(seconds)
-                self.proxy.open_tunnel(connection, self.end)
+                sock.settimeout(seconds)
+                self.proxy.open_tunnel(sock, self.end)
             except BaseException:
-                connection.close()
+                sock.close()
                 raise
-        return connection
+        return sock
 
     def _connect_by_tcp(self, seconds: float) -> socket.socket:
         *others, last = [(host, self.port) for host in self.hosts]

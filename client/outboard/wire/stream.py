@@ -14,17 +14,17 @@ from queue import SimpleQueue
 from outboard import progress
 from outboard.wire import endpoint, observers
 from outboard.wire.batches import MAX_COMMAND_BYTES, MAX_RELEASES, OpenBatch, too_large
-from outboard.wire.channel import CONNECT_SECONDS
-from outboard.wire.grpc_link import GrpcLink
-from outboard.wire.lane_link import LaneLink
-from outboard.wire.link import Link
-from outboard.wire.loans import LentChunk, Loan
+from outboard.wire.connection import CONNECT_SECONDS, Connection
+from outboard.wire.grpc_connection import GrpcConnection
 from outboard.wire.naming import session_name
 from outboard.wire.outbox import Item, Outbox, PythonOutbox
 from outboard.wire.receivers import Answer, Receiver
-from outboard.wire.tether import GOODBYE_SECONDS, Tether
+from outboard.wire.resumable_stream import ResumableStream
+from outboard.wire.stream_state import GOODBYE_SECONDS
 from outboard.wire.transfer_bars import TransferBars
+from outboard.wire.upgrading_connection import UpgradingConnection
 from outboard.wire.window import TAIL_BYTES, WINDOW_BYTES, Window
+from outboard.wire.zero_copy import ZeroCopyChunk, ZeroCopySend
 from outboard_proto import errors, framing, processes, versions
 from outboard_proto.addresses import Address
 from outboard_proto.errors import Error
@@ -57,7 +57,7 @@ class CommandStream:
         self._receivers: dict[int, Receiver] = {}
         self._transfers = framing.Reassembly()
         self._bars = TransferBars(self.window, self._receivers) if progress.has_terminal() else None
-        self._loans: dict[int, Loan] = {}
+        self._zero_copy_sends: dict[int, ZeroCopySend] = {}
         self._sent = 0
         self._is_disowned = False
         self.address = endpoint.resolve(address)
@@ -70,7 +70,7 @@ class CommandStream:
             process=processes.this_process(),
         )
         self._greeting: SimpleQueue[Welcome | Error] = SimpleQueue()
-        self._tether = Tether(
+        self._resumable = ResumableStream(
             str(self.address),
             functools.partial(_dial, self.address, endpoint.transport()),
             self._take_replies,
@@ -142,29 +142,29 @@ class CommandStream:
         ticket = self.window.ticket(1, len(first), wait)
         self.check()
         self.outbox.put((command, first, receiver, ticket), awaited)
-        left, loan = command.more_size, None
+        left, zero_copy = command.more_size, None
         if left > WINDOW_BYTES and wait and not self.window.is_exempt:
-            loan = self._loans[command.id] = Loan()
+            zero_copy = self._zero_copy_sends[command.id] = ZeroCopySend()
         for part, data in parts:
             left -= len(data)
             # The tail's last ticket comes only once all before the tail is acknowledged.
             in_tail = left <= TAIL_BYTES + 2 * framing.CHUNK_BYTES
-            limit = TAIL_BYTES if loan and in_tail else WINDOW_BYTES
+            limit = TAIL_BYTES if zero_copy and in_tail else WINDOW_BYTES
             ticket = self.window.ticket(1, len(data), wait, limit)
             self.check()
             batch = Batch(commands=[part])
             frame: RawFrame
-            if loan and not in_tail and len(data) == framing.CHUNK_BYTES:
-                frame = LentChunk(framing.encode(batch), memoryview(data), loan)
+            if zero_copy and not in_tail and len(data) == framing.CHUNK_BYTES:
+                frame = ZeroCopyChunk(framing.encode(batch), memoryview(data), zero_copy)
             else:  # one copy makes both the snapshot and the frame
                 frame = framing.encode(batch, [data])
             self.outbox.put((None, frame, None, ticket))
 
     def end_loan(self, id: int) -> None:
         """After this, no frame reads that command's arrays. `send` does it, unless interrupted."""
-        if loan := self._loans.get(id):
-            loan.end()
-            del self._loans[id]
+        if zero_copy := self._zero_copy_sends.get(id):
+            zero_copy.end()
+            del self._zero_copy_sends[id]
 
     def request(self, command: Command, arrays: Sequence[Array] = ()) -> tuple[Reply, memoryview]:
         """Send a command and wait for its reply and that reply's data."""
@@ -181,9 +181,11 @@ class CommandStream:
         if self.failure is not None:
             raise self.failure.anew()
 
-    def is_connected(self, patience: float = CONNECT_SECONDS) -> bool:
+    def is_connected(self, timeout: float = CONNECT_SECONDS) -> bool:
         """During a pause, it waits that many seconds to see how the pause ends."""
-        return self.failure is None and self._tether.is_settled.wait(patience) and not self.failure
+        return (
+            self.failure is None and self._resumable.is_settled.wait(timeout) and not self.failure
+        )
 
     def close(self) -> None:
         """End the session. The server frees all that it holds."""
@@ -195,7 +197,7 @@ class CommandStream:
             _close([self])
 
     def _is_own_thread(self) -> bool:
-        return threading.current_thread() in (self._writer, self._tether.reader)
+        return threading.current_thread() in (self._writer, self._resumable.reader)
 
     def disown(self) -> None:
         """In a forked child, which has the stream's socket but none of its threads."""
@@ -205,15 +207,15 @@ class CommandStream:
         )
         self._is_disowned = True
         self.outbox.close(self.failure)
-        self._tether.disown()
+        self._resumable.disown()
 
     def _write(self, hello: Hello) -> None:
-        take, tether = self.outbox.take, self._tether
+        take, resumable = self.outbox.take, self._resumable
         try:
-            self._greeting.put(tether.open(hello))
+            self._greeting.put(resumable.open(hello))
             while True:
-                if tether.needs_tending:
-                    tether.tend()
+                if resumable.needs_tending:
+                    resumable.tend()
                 batch = OpenBatch(self._sent)  # made while there is nothing else to do
                 self._write_items(take(RELEASE_LINGER_SECONDS) or take(None), batch)
         except Error as error:
@@ -241,7 +243,7 @@ class CommandStream:
                     self._write_batch(batch)
                     self._sent += 1
                     self.window.sent(self._sent, ticket)
-                    self._tether.write(self._sent, data)
+                    self._resumable.write(self._sent, data)
                     batch = OpenBatch(self._sent)
                     continue
                 batch.ticket = ticket or batch.ticket
@@ -251,15 +253,15 @@ class CommandStream:
         self._write_batch(batch)
 
     def _write_batch(self, batch: OpenBatch) -> None:
-        frame = batch.encode(self._tether.receipts)
+        frame = batch.encode(self._resumable.acks)
         self._sent = batch.end
         if batch.ticket:
             self.window.sent(self._sent, batch.ticket)
         if len(frame) > framing.MAX_FRAME_BYTES:
             for end, part in batch.one_by_one():
-                self._tether.write(end, part)
+                self._resumable.write(end, part)
         elif frame:
-            self._tether.write(self._sent, frame)
+            self._resumable.write(self._sent, frame)
 
     def _expect_replies(self, items: list[Item]) -> None:
         for item in items:
@@ -285,14 +287,14 @@ class CommandStream:
         self._greeting.put(failure)
         self.outbox.close(failure)
         self.window.close()
-        self._tether.stop_reading()
+        self._resumable.stop_reading(failure)
         if self._bars:
             self._bars.hide()
         self._transfers.clear()
         self._expect_replies(self.outbox.take(0))
         while self._receivers:
             self._receivers.popitem()[1].fail(failure)
-        self._tether.leave()
+        self._resumable.leave()
 
     def _deliver(self, reply: Reply, data: memoryview) -> None:
         id, kind = reply.id, reply.WhichOneof("kind")
@@ -324,8 +326,10 @@ class CommandStream:
         return receiver
 
 
-def _dial(address: Address, transport: str) -> Link:
-    return GrpcLink(address) if transport == "grpc" else LaneLink(address, transport)
+def _dial(address: Address, transport: str) -> Connection:
+    return (
+        GrpcConnection(address) if transport == "grpc" else UpgradingConnection(address, transport)
+    )
 
 
 def _close(streams: Collection[CommandStream]) -> None:
@@ -335,14 +339,14 @@ def _close(streams: Collection[CommandStream]) -> None:
             stream.failure = errors.FailedPrecondition(
                 f"the session with {stream.address} is closed"
             )
-            stream._tether.close()
+            stream._resumable.close(stream.failure)
     streams = [each for each in streams if not (each._is_disowned or each._is_own_thread())]
-    # First for the goodbye on the present link, and then for one on a new link.
+    # First for the goodbye on the present connection, and then for one on a new connection.
     for _ in range(2):
         deadline = time.monotonic() + GOODBYE_SECONDS
         for stream in streams:
             stream._writer.join(max(deadline - time.monotonic(), 0))
-            stream._tether.cut_short()
+            stream._resumable.cut_short()
 
 
 class _AfterExitHandlers:

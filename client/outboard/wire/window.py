@@ -69,12 +69,12 @@ class Window:
         self._held.discard(id)
 
     def acknowledge(self, sequence: int) -> None:
-        flight = self._in_flight
-        if not flight:
+        in_flight = self._in_flight
+        if not in_flight:
             return
         with self._lock:
-            while flight and flight[0][0] <= sequence and flight[0][2] not in self._held:
-                self.acknowledged = flight.popleft()[1]
+            while in_flight and in_flight[0][0] <= sequence and in_flight[0][2] not in self._held:
+                self.acknowledged = in_flight.popleft()[1]
         if self._sleepers:
             self._wake()
 

@@ -1,7 +1,7 @@
-"""A link that begins on a gRPC call, and moves its frames to a lane once one is open.
+"""A connection that begins on a gRPC call, and moves to a faster transport once one is open.
 
-A thread of the link's own opens the lane, so the session never waits for that. Then it stays with
-the call, which still notices silence and brings the server's last word.
+A thread of its own opens the transport, so the session never waits for that. Then it stays with
+the call, which still notices silence and brings the close reason.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import threading
 from collections.abc import Generator, Sequence
 from queue import Empty, SimpleQueue
 
-from outboard.wire import lane_dialing
+from outboard.wire import transport_dialing
+from outboard.wire.connection import ConnectionEnded
 from outboard.wire.endpoint import TRANSPORT_VARIABLE
-from outboard.wire.grpc_link import GrpcLink
-from outboard.wire.link import LinkEnded
+from outboard.wire.grpc_connection import GrpcConnection
 from outboard_proto import errors, framing, transports
 from outboard_proto.addresses import Address
 from outboard_proto.framing import Placer, RawFrame
@@ -24,19 +24,19 @@ from outboard_proto.v1.outboard_pb2 import LaneOffer, Replies
 
 _log = logging.getLogger("outboard")
 
-LAST_WORD_SECONDS = 0.5
-"""How long after a lane has broken the call may still say why."""
+CLOSE_REASON_SECONDS = 0.5
+"""How long after a transport has broken the call may still say why."""
 
 
-class LaneLink(GrpcLink):
-    def __init__(self, address: Address, transport: str) -> None:
-        self._is_forced = transport != "auto"
-        self._wanted: Sequence[str] = [transport] if self._is_forced else transports.NAMES
+class UpgradingConnection(GrpcConnection):
+    def __init__(self, address: Address, name: str) -> None:
+        self._is_forced = name != "auto"
+        self._wanted: Sequence[str] = [name] if self._is_forced else transports.NAMES
         super().__init__(address, self._wanted)
-        self._lane: SocketTransport | None = None
+        self._transport: SocketTransport | None = None
         self._is_over = False
         self._writing = threading.Lock()
-        self._outcome: SimpleQueue[str] = SimpleQueue()  # why there is no lane, or empty
+        self._outcome: SimpleQueue[str] = SimpleQueue()  # why there is no transport, or empty
         self._to_watch: SimpleQueue[Generator[RawFrame] | None] = SimpleQueue()
         self._from_call: SimpleQueue[RawFrame | Exception] = SimpleQueue()
 
@@ -46,15 +46,15 @@ class LaneLink(GrpcLink):
 
     def write(self, frame: RawFrame) -> None:
         with self._writing:
-            if (lane := self._lane) is None:
+            if (transport := self._transport) is None:
                 if not self._is_over:
                     super().write(frame)
                 return
-            is_large = len(frame) > lane.largest_frame
+            is_large = len(frame) > transport.largest_frame
             try:
-                lane.send(transports.SWITCH if is_large else frame)
+                transport.send(transports.SWITCH if is_large else frame)
             except OSError:
-                lane.shut()
+                transport.shut()
                 return
             if is_large:
                 super().write(frame)
@@ -71,9 +71,9 @@ class LaneLink(GrpcLink):
             is_watched = True
             self._to_watch.put(frames)
             self._outcome.put("")
-            yield from self._read_lane(place)
+            yield from self._read_transport(place)
         finally:
-            self._shut_lane()
+            self._shut_transport()
             self._outcome.put("the connection broke")
             if not is_watched:
                 self._to_watch.put(None)
@@ -81,22 +81,22 @@ class LaneLink(GrpcLink):
 
     def cancel(self) -> None:
         super().cancel()
-        self._shut_lane()
+        self._shut_transport()
 
     def close(self) -> None:
         with self._writing:
-            self._is_over, self._lane = True, None
+            self._is_over, self._transport = True, None
         super().close()
 
     def disown(self) -> None:
         super().disown()
-        if (lane := self._lane) is not None:
-            lane.disown()
+        if (transport := self._transport) is not None:
+            transport.disown()
 
-    def _shut_lane(self) -> None:
+    def _shut_transport(self) -> None:
         self._is_over = True
-        if (lane := self._lane) is not None:
-            lane.shut()
+        if (transport := self._transport) is not None:
+            transport.shut()
 
     def _complaint(self, trouble: str) -> str:
         return (
@@ -108,19 +108,19 @@ class LaneLink(GrpcLink):
 
     def _start_moving(self, offer: LaneOffer) -> None:
         try:
-            threading.Thread(None, self._move, "outboard-lane", [offer], daemon=True).start()
+            threading.Thread(None, self._move, "outboard-upgrade", [offer], daemon=True).start()
         except RuntimeError as error:  # as when Python is exiting
             self._outcome.put(str(error))
 
-    def _read_lane(self, place: Placer | None) -> Generator[RawFrame]:
-        """It ends only once the link's thread has let go of the call."""
-        lane = self._lane
+    def _read_transport(self, place: Placer | None) -> Generator[RawFrame]:
+        """It ends only once the connection's thread has let go of the call."""
+        transport = self._transport
         item: RawFrame | Exception = b""
-        assert lane is not None
+        assert transport is not None
         try:
             with contextlib.suppress(OSError):
                 while True:
-                    item = lane.receive(place)
+                    item = transport.receive(place)
                     if item == transports.SWITCH:
                         item = self._from_call.get()
                     if isinstance(item, Exception):
@@ -128,22 +128,22 @@ class LaneLink(GrpcLink):
                     yield item
             with contextlib.suppress(Empty):
                 while not isinstance(
-                    item := self._from_call.get(timeout=LAST_WORD_SECONDS), Exception
+                    item := self._from_call.get(timeout=CLOSE_REASON_SECONDS), Exception
                 ):
                     pass
                 raise item
-            raise LinkEnded(errors.Unavailable.code, f"its {lane.name} lane broke")
+            raise ConnectionEnded(errors.Unavailable.code, f"its {transport.name} lane broke")
         finally:
             self.cancel()
             while not isinstance(item, Exception):
                 item = self._from_call.get()
-            del item, lane  # or the traceback would keep the lane open
+            del item, transport  # or the traceback would keep the transport open
 
-    # For the link's own thread.
+    # For the connection's own thread.
 
     def _move(self, offer: LaneOffer) -> None:
         try:
-            self._switch(lane_dialing.open_lane(self._channel, offer, self._wanted))
+            self._switch(transport_dialing.open_transport(self._channel, offer, self._wanted))
         except Exception as trouble:
             _log.debug("outboard: staying on gRPC: %s", trouble)
             self._outcome.put(str(trouble))
@@ -154,12 +154,12 @@ class LaneLink(GrpcLink):
                     self._from_call.put(frame)
             except Exception as ending:
                 self._from_call.put(ending.with_traceback(None))
-                self._shut_lane()
+                self._shut_transport()
 
-    def _switch(self, lane: SocketTransport) -> None:
+    def _switch(self, transport: SocketTransport) -> None:
         with self._writing:
-            self._lane = lane
+            self._transport = transport
             if self._is_over:
-                self._lane = None
+                self._transport = None
             else:
                 super().write(transports.SWITCH)

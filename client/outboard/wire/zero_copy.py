@@ -12,7 +12,7 @@ import threading
 from outboard_proto.framing import CHUNK_BYTES, Parts
 
 
-class Loan:
+class ZeroCopySend:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.is_over = False
@@ -23,11 +23,11 @@ class Loan:
             self.is_over = True
 
 
-class LentChunk(Parts):
-    def __init__(self, message: bytes, data: memoryview, loan: Loan) -> None:
+class ZeroCopyChunk(Parts):
+    def __init__(self, message: bytes, data: memoryview, zero_copy: ZeroCopySend) -> None:
         super().__init__(message, data)
-        self._loan = loan
-        self.guard = loan.lock
+        self._zero_copy = zero_copy
+        self.guard = zero_copy.lock
 
     def read(self) -> memoryview:
-        return memoryview(bytes(CHUNK_BYTES)) if self._loan.is_over else super().read()
+        return memoryview(bytes(CHUNK_BYTES)) if self._zero_copy.is_over else super().read()

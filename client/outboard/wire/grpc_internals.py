@@ -1,7 +1,7 @@
-"""A gRPC stream of raw frames, with one thread to write and one to read.
+"""All that the client uses of grpcio beyond its public API, which a new release may move.
 
-This is the one use of grpcio's lower layer, the same calls that its public streams make. Those
-pass each frame through a third thread, and do not let the reader poll the socket itself.
+`Duplex` makes the same calls to grpcio's Cython layer as its public streams do. Those pass each
+frame through a third thread, and do not let the reader poll the socket itself.
 """
 
 from __future__ import annotations
@@ -10,16 +10,30 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
-import grpc
-from grpc._cython import cygrpc  # type: ignore[attr-defined]
+from outboard.wire.connection import ConnectionEnded
+from outboard_proto import rpc, versions
 
-from outboard.wire.link import LinkEnded
+with rpc.starting_grpc():
+    import grpc as grpc
+    from grpc._cython import cygrpc  # type: ignore[attr-defined]
+
+# Channel arguments that gRPC does not document. It ignores one that it does not know.
+PING_TIMEOUT_MS = "grpc.http2.ping_timeout_ms"
+PROXY_TARGET = "grpc.http_connect_server"
+PROXY_HEADERS = "grpc.http_connect_headers"
+
+# With this, the reading thread polls the socket itself, which takes a sixth off a round trip on
+# loopback. gRPC complains of a switch that it has dropped, so newer versions go without.
+_HAS_OWN_POLLING = versions.numbers(grpc.__version__) < (1, 87)
+ENVIRONMENT = {"GRPC_EXPERIMENTS": "-event_engine_client"} if _HAS_OWN_POLLING else {}
 
 _NO_FLAGS = 0
 _OPENED, _ANSWERED, _WRITTEN, _READ, _ENDED = "opened", "answered", "written", "read", "ended"
 
 
 class Duplex:
+    """A stream of raw frames, with one thread to write and one to read."""
+
     def __init__(
         self, channel: grpc.Channel, method: str, metadata: Sequence[tuple[str, str]]
     ) -> None:
@@ -76,7 +90,7 @@ class Duplex:
             self._has_ended = True
             self._written.put(None)
         trailers = dict(status.trailing_metadata() or ())
-        raise LinkEnded(status.code(), status.details() or "", trailers)
+        raise ConnectionEnded(status.code(), status.details() or "", trailers)
 
     def cancel(self) -> None:
         self._call.cancel(cygrpc.StatusCode.cancelled, "the session was closed")

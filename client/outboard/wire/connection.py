@@ -9,9 +9,11 @@ from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
 from outboard_proto.replay import CLOSE_REASON_KEY
 
+CONNECT_SECONDS = 8
 
-class LinkEnded(Exception):
-    """With a gRPC status code. A verdict is the server's word that it has no such session now."""
+
+class ConnectionEnded(Exception):
+    """With a gRPC status code. If it `closes_session`, the server has no such session now."""
 
     def __init__(self, code: int, details: str, trailers: Mapping[str, str] | None = None) -> None:
         super().__init__(code, details)
@@ -24,32 +26,36 @@ class LinkEnded(Exception):
         return self.details.removeprefix("failed to connect to all addresses; last error: ")
 
 
-class Link(Protocol):
+class Unproven(ConnectionEnded):
+    """What answers has not shown that it is the token's server."""
+
+
+class Connection(Protocol):
     """Frames arrive whole and in order until it ends. One thread writes, and another reads.
 
     It must end by itself when the server has gone silent.
     """
 
     def confirm(self) -> None:
-        """After the first welcome: wait until the link is what the user asked for, or raise."""
+        """After the first welcome: wait for the transport that the user asked for, or raise."""
 
     def write(self, frame: RawFrame) -> None:
-        """May block, though not for the first frame. Once the link has ended, drop the frame."""
+        """May block, though not for the first frame. After the end, drop the frame."""
 
     def read(self, place: Placer | None = None) -> Generator[RawFrame]:
-        """Yield frames, then raise LinkEnded. It may put a frame's data where `place` says."""
+        """Yield frames, then raise ConnectionEnded. It may put their data where `place` says."""
 
     def overtake(self, frame: bytes) -> None:
-        """From any thread, without blocking: open another stream, for this goodbye alone."""
+        """From any thread, without blocking: send this goodbye on a stream of its own."""
 
     def cancel(self) -> None:
-        """From any thread: end the link."""
+        """From any thread: end the connection."""
 
     def close(self) -> None:
         """For the writing thread, once `read` has ended."""
 
     def disown(self) -> None:
-        """In a forked child: let go of the link without touching it."""
+        """In a forked child: let go of it without touching it."""
 
-    def explain(self, ending: LinkEnded | None) -> Error:
-        """Why no session could be opened. None stands for a server that said nothing."""
+    def explain(self, ending: ConnectionEnded) -> Error:
+        """Why no session could be opened or resumed. It may probe the server."""

@@ -1,4 +1,4 @@
-"""Opening a lane that a server has offered, unless that would go around a proxy."""
+"""Opening a transport that a server has offered, unless that would go around a proxy."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ SECONDS = 4
 """For each step."""
 
 
-def open_lane(channel: Channel, offer: LaneOffer, wanted: Sequence[str]) -> SocketTransport:
+def open_transport(channel: Channel, offer: LaneOffer, wanted: Sequence[str]) -> SocketTransport:
     """The first of those wanted that works. Otherwise, raises why the last does not."""
     trouble = "the server does not offer it"
     for name in wanted:
         if name in offer.tickets:
             try:
                 with contextlib.ExitStack() as unless_open:
-                    lane = _OPENERS[name](channel, offer, unless_open)
+                    transport = _OPENERS[name](channel, offer, unless_open)
                     unless_open.pop_all()
-                    return lane
+                    return transport
             except (OSError, Unavailable) as error:
                 trouble = str(error)
     raise Unavailable(trouble)
@@ -56,19 +56,19 @@ def direct_ends(route: Route, offer: LaneOffer) -> tuple[str, str]:
 def _open_tcp(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -> SocketTransport:
     _, host = direct_ends(channel.route, offer)
     try:
-        connection = socket.create_connection((host, offer.tcp_port), SECONDS)
+        sock = socket.create_connection((host, offer.tcp_port), SECONDS)
     except OSError as error:
         raise Unavailable(
             f"cannot reach its port {offer.tcp_port} ({error.strerror or error}); a firewall must "
             "let through the server's --tcp-port"
         ) from None
-    transports.tune(stack.enter_context(connection))
+    transports.tune(stack.enter_context(sock))
     if (trust := channel.trust) is not None:
-        encrypted = trust.context().wrap_socket(connection, server_hostname=trust.name)
-        connection = stack.enter_context(encrypted)
-    connection.sendall(offer.tickets["tcp"])
-    _check(transports.read_secret(connection), offer)
-    return SocketTransport(connection) if trust is None else TlsTransport(encrypted)
+        encrypted = trust.context().wrap_socket(sock, server_hostname=trust.name)
+        sock = stack.enter_context(encrypted)
+    sock.sendall(offer.tickets["tcp"])
+    _check(transports.read_secret(sock), offer)
+    return SocketTransport(sock) if trust is None else TlsTransport(encrypted)
 
 
 def _open_local(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack) -> SocketTransport:
@@ -79,18 +79,18 @@ def _open_local(channel: Channel, offer: LaneOffer, stack: contextlib.ExitStack)
         if own != server and not server.is_loopback:
             raise Unavailable("the server is on another machine, or in another network namespace")
         name = "\0" + offer.local_name
-    connection = stack.enter_context(socket.socket(socket.AF_UNIX))
-    connection.settimeout(SECONDS)
+    sock = stack.enter_context(socket.socket(socket.AF_UNIX))
+    sock.settimeout(SECONDS)
     try:
-        connection.connect(name)
+        sock.connect(name)
     except OSError as error:
         shown = name.replace("\0", "@")
         raise Unavailable(f"cannot reach its socket {shown} ({error.strerror or error})") from None
-    connection.sendall(offer.tickets["local"])
-    proof, segments, *_ = socket.recv_fds(connection, transports.SECRET_BYTES, 1)
+    sock.sendall(offer.tickets["local"])
+    proof, segments, *_ = socket.recv_fds(sock, transports.SECRET_BYTES, 1)
     try:
         _check(proof if segments else b"", offer)
-        return SharedMemoryTransport(connection, segments[0], is_server=False)
+        return SharedMemoryTransport(sock, segments[0], is_server=False)
     finally:
         for segment in segments:
             os.close(segment)

@@ -1,4 +1,4 @@
-"""A link over one gRPC call, on a connection of its own."""
+"""A connection over one gRPC call, on a channel of its own."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Generator, Sequence
 
 from outboard.wire.channel import Channel
-from outboard.wire.link import LinkEnded
+from outboard.wire.connection import ConnectionEnded
 from outboard_proto.addresses import Address
 from outboard_proto.errors import Error
 from outboard_proto.framing import Placer, RawFrame
 
 
-class GrpcLink:
-    def __init__(self, address: Address, lanes: Sequence[str] = ()) -> None:
+class GrpcConnection:
+    def __init__(self, address: Address, transports: Sequence[str] = ()) -> None:
         self._channel = Channel(address)
-        self._call = self._channel.open_session(lanes)
+        self._call = self._channel.open_session(transports)
         self._calls = [self._call]
 
     def confirm(self) -> None:
@@ -44,7 +44,5 @@ class GrpcLink:
     def disown(self) -> None:
         self._channel.let_go_of_sockets()
 
-    def explain(self, ending: LinkEnded | None) -> Error:
-        if ending is None:
-            return self._channel.silence()
+    def explain(self, ending: ConnectionEnded) -> Error:
         return self._channel.explain(ending, is_session=True)

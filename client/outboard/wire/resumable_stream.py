@@ -1,0 +1,217 @@
+"""A resumable stream of frames to and from a server: the I/O for `stream_state`'s decisions.
+
+The writing thread drives the state machine. The reading thread reads one connection after another,
+and reports how each began and ended. Frames themselves pass by the machine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from outboard.wire import stream_state as rules
+from outboard.wire.connection import Connection, ConnectionEnded
+from outboard.wire.stream_state import State
+from outboard_proto import framing, processes
+from outboard_proto.errors import Error
+from outboard_proto.framing import Placer, RawFrame
+from outboard_proto.v1.outboard_pb2 import Batch, Hello, Process, Replies, Welcome
+
+_log = logging.getLogger("outboard")
+
+
+class ResumableStream:
+    """`deliver` takes each frame of replies once, in order. `wake` has the writer call `tend`."""
+
+    def __init__(
+        self,
+        address: str,
+        dial: Callable[[], Connection],
+        deliver: Callable[[Replies, memoryview], None],
+        place: Placer,
+        wake: Callable[[], None],
+    ) -> None:
+        # With a generator of its own, since the program's sequence must not depend on cuts.
+        self._machine = rules.StreamState(address, random.Random())
+        self.acks, self._replay = self._machine.acks, self._machine.replay
+        self.needs_tending = self._awaits_room = False
+        self.is_settled = threading.Event()
+        """Clear while it is connecting."""
+        self._dial, self._deliver, self._place, self._wake = dial, deliver, place, wake
+        self._server: Process | None = None
+        self._connection: Connection | None = None
+        self._connection_at_close: Connection | None = None
+        self._one_goodbye = threading.Lock()
+        self._to_read: SimpleQueue[Connection | None] = SimpleQueue()
+        self._events: SimpleQueue[rules.Event | None] = SimpleQueue()  # None only wakes the writer
+        self.reader = threading.Thread(None, self._read, "outboard-replies", daemon=True)
+        self.reader.start()  # now, since Python may start no thread while it exits
+
+    # For any thread.
+
+    def close(self, reason: Error) -> None:
+        """Ask the server to end the session. Never blocks."""
+        self._post(rules.Close(reason))
+        self._connection_at_close = self._connection
+        if self._machine.state is State.OPEN:  # the writer may be stuck in a write
+            self._say_goodbye()
+
+    def cut_short(self) -> None:
+        """After `close`: stop waiting on a connection that has not answered."""
+        if self._connection_at_close is not None:
+            self._connection_at_close.cancel()
+
+    def disown(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.disown()
+
+    def _say_goodbye(self) -> None:
+        if (connection := self._connection) and self._one_goodbye.acquire(blocking=False):
+            if hello := self._machine.goodbye():
+                connection.overtake(framing.encode(Batch(hello=hello)))
+            else:
+                connection.cancel()
+
+    def _post(self, event: rules.Event | None) -> None:
+        self._events.put(event)
+        self.needs_tending = True
+        self._wake()
+
+    # For the writing thread.
+
+    def open(self, hello: Hello) -> Welcome:
+        self._handle(rules.Start(hello))
+        while self._machine.state is State.OPENING:
+            self._await_event()
+        failure, connection = self._machine.failure, self._connection
+        if connection and isinstance(failure, ConnectionEnded):
+            raise connection.explain(failure)
+        if failure:
+            raise failure
+        assert connection is not None
+        welcome = self._machine.welcome
+        self._server = processes.if_visible(welcome.process)
+        connection.confirm()
+        return welcome
+
+    def write(self, end: int, frame: RawFrame) -> None:
+        """Send a batch that brings the count of commands to `end`. Blocks through a pause."""
+        if self.needs_tending or self._replay.is_full():
+            self.tend()
+        self._replay.add(end, frame)
+        self._connection.write(frame)  # type: ignore[union-attr]
+
+    def tend(self) -> None:
+        """Return once a batch can be written. Raises if none ever can."""
+        while (failure := self._machine.failure) is None:
+            self._awaits_room, self.needs_tending = True, False
+            if self._machine.state is not State.OPEN or not self._events.empty():
+                self._await_event()
+            elif self.acks.is_due():
+                assert self._connection is not None
+                self._connection.write(framing.encode(Batch(received=self.acks.report())))
+            elif self._replay.is_full():
+                self._await_event()
+            else:
+                self._awaits_room = False
+                return
+        raise failure
+
+    def stop_reading(self, reason: Error) -> None:
+        """After this, `deliver` is not called again."""
+        self._run_until_stopped(rules.Close(reason))
+        self._deliver = lambda replies, data: None
+        self._place = lambda message, size: None
+        self._replay.clear()
+        self.is_settled.set()
+
+    def leave(self) -> None:
+        """Try once more to say goodbye if the server may not have heard it, and free the rest."""
+        try:
+            self._run_until_stopped(rules.Leave())
+        finally:
+            self._to_read.put(None)
+            self._close_connection()
+
+    def _run_until_stopped(self, event: rules.Event) -> None:
+        self._handle(event)
+        while self._machine.state is not State.STOPPED:
+            self._await_event()
+
+    def _await_event(self) -> None:
+        deadline = self._machine.deadline
+        try:
+            event = self._events.get(timeout=deadline and max(deadline - time.monotonic(), 0))
+        except Empty:
+            event = rules.TimedOut()
+        if event is not None:
+            self._handle(event)
+
+    def _handle(self, event: rules.Event) -> None:
+        is_running = any(not each.daemon and each.is_alive() for each in threading.enumerate())
+        facts = rules.Facts(time.monotonic(), processes.has_ended(self._server), not is_running)
+        actions = self._machine.handle(event, facts)
+        if self._machine.state is State.OPEN:
+            self.is_settled.set()
+        elif self._machine.failure is None:
+            self.is_settled.clear()
+        for action in actions:
+            try:
+                outcome = self._perform(action)
+            except Exception as error:
+                if not isinstance(action, rules.Connect | rules.Diagnose):
+                    raise
+                outcome = rules.Failed(error)
+            if outcome is not None:
+                self._handle(outcome)
+
+    def _perform(self, action: rules.Action) -> rules.Event | None:
+        match action, self._connection:
+            case rules.Connect(hello), _:
+                self._close_connection()
+                self._connection = self._dial()
+                self._connection.write(framing.encode(Batch(hello=hello)))
+                self._to_read.put(self._connection)
+            case rules.Resend(frames), connection if connection:
+                for frame in frames:
+                    connection.write(frame)
+            case rules.Diagnose(ending), connection if connection:
+                return rules.Diagnosed(connection.explain(ending))
+            case rules.Cancel(), connection if connection:
+                connection.cancel()
+            case rules.SayGoodbye(), _:
+                self._say_goodbye()
+            case rules.Warn(text), _:
+                _log.warning("outboard: %s", text)
+        return None
+
+    def _close_connection(self) -> None:
+        if (connection := self._connection) is not None:
+            connection.close()
+            self._connection = None
+
+    # For the reading thread.
+
+    def _read(self) -> None:
+        for connection in iter(self._to_read.get, None):
+            try:
+                with contextlib.closing(connection.read(self._place)) as frames:
+                    first, _ = framing.decode(Replies, next(frames))
+                    self._events.put(rules.Welcomed(first.welcome))
+                    for frame in frames:
+                        replies, data = framing.decode(Replies, frame)
+                        self._deliver(replies, data)
+                        self._replay.acknowledge(replies.acknowledged)
+                        if self.acks.add(frame) and not self.needs_tending:
+                            self._post(None)
+                        elif self._awaits_room:
+                            self._events.put(None)
+            except ConnectionEnded as ending:
+                self._post(rules.Ended(ending))
+            except Exception as error:
+                self._post(rules.Failed(error))
