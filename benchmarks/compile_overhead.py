@@ -85,7 +85,7 @@ class Side:
             return [self.time("add", each) for each in numbers]
 
     def cpu_seconds(self) -> float:
-        """Of the server and its helpers, ended ones included."""
+        """Of the server and its compile workers, ended ones included."""
         family = [self._server, *self._server.children(recursive=True)]
         return sum(sum(process.cpu_times()[:4]) for process in family)
 

@@ -68,7 +68,7 @@ def running(
             SocketListeners(bound, settings.tcp_port, certificates) if settings.lanes else None
         )
     advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates, address_file)
-    backend = open_backend(settings.platform, settings.cpu_devices)
+    backend = open_backend(settings.platform, settings.cpu_devices, settings.is_embedded)
     host = Host(backend, settings, tokens, check.refusals)
     for source in settings.ffi:
         load_handlers(source, host.backend.platform)

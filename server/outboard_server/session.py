@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING
 
 from outboard_proto.errors import Cancelled, Unimplemented
@@ -67,6 +68,7 @@ class Session:
         self._active_at = time.monotonic()
         self._executions_seen = 0
         self.closed = False
+        self.ended: Future[None] = Future()
 
         self.uploads = UploadCommands(self)
         self.downloads = DownloadCommands(self)
@@ -164,6 +166,8 @@ class Session:
     def interrupt(self) -> None:
         """The client has gone: unblock whatever waits for it. Never blocks."""
         self.closed = True
+        with contextlib.suppress(InvalidStateError):  # it was interrupted before
+            self.ended.set_result(None)
         self.replies.close()
         self.programs.callbacks.close()
         self.background.close()

@@ -17,6 +17,7 @@ class Settings:
     listen: Address
     state_dir: Path
     state_is_temporary: bool = False
+    is_embedded: bool = False
     address_file: Path | None = None
     credentials_dir: Path | None = None
     data_dir: Path | None = None

@@ -13,13 +13,15 @@ from jax._src import cloud_tpu_init, tpu_custom_call
 from jaxlib import gpu_solver, xla_client
 
 from compiler.programs import custom_call, plus
+from outboard.embedded import EmbeddedServer
 from outboard.plugin import libtpu
 from outboard_proto.v1.devices_pb2 import Platform
-from outboard_server.compiler import Compiler, jobs
+from outboard_server.compiler import Compiler, compilation
 from outboard_server.settings import Settings
 from outboard_server.xla import autotuning, executables
 from outboard_server.xla import backend as backends
 from outboard_server.xla.options import read_options
+from servers import environment, search_path
 
 
 @pytest.fixture
@@ -86,14 +88,14 @@ def test_a_compile_skips_autotuning_while_a_callback_is_slow(tmp_path, monkeypat
         answered.wait()
         return (arguments[0] * 2,)
 
-    build = jobs.building.build
+    build = compilation.building.build
 
     def record(program, options, *others):
         level = options.message.env_option_overrides.get("xla_gpu_autotune_level")
         products.append(level and level.int_field)
         return build(program, options, *others)
 
-    monkeypatch.setattr(jobs.building, "build", record)
+    monkeypatch.setattr(compilation.building, "build", record)
     settings = Settings(None, tmp_path)
     with contextlib.closing(Compiler(backend, settings)) as on_cpu:
         config = "api_version = 4 : i32, backend_config = {index = 0 : ui64}"
@@ -150,3 +152,14 @@ def test_mosaic_is_written_for_the_servers_libtpu():
     finally:
         libtpu.lower_for(Platform(name="cpu"))
     assert lowering.is_libtpu_at_least is cloud_tpu_init.is_libtpu_at_least is libtpu._original
+
+
+def test_an_embedded_server_takes_the_share_of_one_program(tmp_path):
+    (tmp_path / "spy.py").write_text(
+        "import os, pathlib\n"
+        "share = os.environ['XLA_PYTHON_CLIENT_MEM_FRACTION']\n"
+        f"pathlib.Path({str(tmp_path)!r}, share).touch()\n"
+    )
+    variables = environment(PYTHONPATH=search_path(tmp_path))
+    EmbeddedServer(["--platform", "cpu", "--ffi", "spy"], variables).stop()
+    assert (tmp_path / "0.75").exists()

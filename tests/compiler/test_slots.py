@@ -5,18 +5,18 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outboard_server.compiler.slots import Claim, Slots
+from outboard_server.compiler.slots import SlotRequest, Slots
 
 
 def claim(slots, token, session, count=1):
-    claims = [Claim(token, session) for _ in range(count)]
+    claims = [SlotRequest(token, session) for _ in range(count)]
     for each in claims:
         slots.add(each)
     return claims
 
 
 def granted(claims):
-    return sum(each.is_granted for each in claims)
+    return sum(each.granted.done() for each in claims)
 
 
 def test_one_session_gets_the_cores_and_another_still_begins_at_once():
@@ -45,11 +45,11 @@ def test_limits_hold_and_everybody_is_served(steps):
             claims += claim(slots, *step)
         elif claims:
             slots.remove(claims.pop(step % len(claims)))
-        running = [(each.token, each.session) for each in claims if each.is_granted]
+        running = [(each.token, each.session) for each in claims if each.granted.done()]
         assert len(running) <= 8
         assert all(count <= 4 for count in Counter(token for token, _ in running).values())
         assert all(count <= 3 for count in Counter(running).values())
     while claims:
-        claims.remove(done := next(each for each in claims if each.is_granted))
+        claims.remove(done := next(each for each in claims if each.granted.done()))
         slots.remove(done)
     assert granted(claim(slots, "a", 0, 9)) == 3

@@ -140,7 +140,7 @@ def soak(folder, kinds, warm_up, seconds, lifetime, pause, grace):
         crowd.run(seconds, lambda: report("busy"))
         try:
             eventually(lambda: Use.of([child]).is_near(start))
-            if len(kinds) >= 32:  # fewer may not have started every compile helper while warming up
+            if len(kinds) >= 32:  # fewer may not have started every compile worker while warming up
                 eventually(lambda: Use.of(family(server)).is_near(start_of_all), 90)
         finally:
             report("end")

@@ -11,16 +11,16 @@ import pytest
 
 import outboard
 from outboard_server.access.address_file import AddressFile
-from outboard_server.process.supervisor import Backoff
+from outboard_server.process.supervisor import RestartPolicy
 from processes import device_process, has_ended
-from servers import Server, environment, eventually, search_path
+from servers import OUTBOARD, Server, environment, eventually, run_command, search_path
 
 # Stands in for the device process, which takes seconds to start. Each life does as its word says.
 SUPERVISED = """
 import logging, os, pathlib, signal, sys, time
 from outboard_proto import addresses, errors
 from outboard_server.settings import Settings
-from outboard_server.process.supervisor import Backoff, supervise
+from outboard_server.process.supervisor import RestartPolicy, supervise
 
 folder, delay, *lives = sys.argv[1:]
 
@@ -42,7 +42,7 @@ def main(settings, lifeline, handover):
 logging.basicConfig(format="%(message)s")
 settings = Settings(addresses.parse("127.0.0.1:0"), pathlib.Path(folder), drain=0)
 try:
-    sys.exit(supervise(settings, main, Backoff(delays=(float(delay),) * 2)))
+    sys.exit(supervise(settings, main, RestartPolicy(delays=(float(delay),) * 2)))
 except errors.Error as error:
     sys.exit(str(error))
 """
@@ -66,8 +66,8 @@ def supervised(tmp_path):
 
 
 def test_restarts_slow_down_until_a_steady_run():
-    backoff = Backoff(delays=(0, 1, 2), steady_seconds=30)
-    assert [backoff.after(life) for life in (5, 0, 30, 29, 1, 0)] == [0, 1, 0, 1, 2, None]
+    policy = RestartPolicy(delays=(0, 1, 2), steady_seconds=30)
+    assert [policy.after(life) for life in (5, 0, 30, 29, 1, 0)] == [0, 1, 0, 1, 2, None]
 
 
 def test_a_crash_loop_ends_with_an_error(supervised):
@@ -158,6 +158,14 @@ def test_the_address_file_outlasts_a_restart_and_goes_at_a_clean_stop(tmp_path):
         eventually(lambda: server.log.read_text().count("serving 1 x") == 2)
     assert not server.address_file.exists()
     assert "ResourceWarning" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("mistake", [("--state-dir", "/dev/null/state"), ("--ffi", "missing")])
+def test_a_server_that_fails_to_start_closes_its_sockets(tmp_path, mistake):
+    arguments = "--state-dir", tmp_path, "--listen", "127.0.0.1:0", "--platform", "cpu", *mistake
+    result = run_command(*OUTBOARD, "serve", *arguments, PYTHONDEVMODE=1)
+    assert result.returncode == 1
+    assert "unclosed" not in result.stderr
 
 
 def test_an_address_file_that_another_server_has_written_stays(tmp_path):

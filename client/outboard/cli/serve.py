@@ -221,7 +221,7 @@ def serve(
     os.environ.pop(ADDRESS_VARIABLE, None)  # or the server's JAX would be a client too
     if lifeline is not None:
         device_process.embedded(settings, socket.socket(fileno=lifeline))
-    code = supervisor.supervise(settings, device_process.supervised, supervisor.Backoff())
+    code = supervisor.supervise(settings, device_process.supervised, supervisor.RestartPolicy())
     raise typer.Exit(code)
 
 

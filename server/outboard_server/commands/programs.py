@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,6 +40,7 @@ class ProgramCommands:
         self._replies = session.replies
         self._executables: dict[int, tuple[Executable, Cost] | None] = {}  # None while it compiles
         self._compiles = 0  # releasing its id does not stop one
+        self._cancellations: dict[int, Future[None]] = {}
         self._launch = session.launcher.launch
         self.last_in_lane: dict[int | str, Job] = {}
         """Of the executions with host callbacks that have not ended."""
@@ -56,9 +58,11 @@ class ProgramCommands:
         if not self._executables.keys().isdisjoint(ids):
             for id in ids:
                 self._executables.pop(id, None)
+                if cancelled := self._cancellations.pop(id, None):
+                    cancelled.set_result(None)
 
     def clear(self) -> None:
-        self._executables.clear()
+        self.release(list(self._executables))
         self.last_in_lane.clear()
 
     def cost(self, id: int) -> Cost:
@@ -94,7 +98,8 @@ class ProgramCommands:
                 return
             self._compiles += 1
             self._executables[id] = None
-            task = functools.partial(self._load, id, request, code)
+            self._cancellations[id] = Future()
+            task = functools.partial(self._load, id, request, code, self._cancellations[id])
             self._session.background.submit(task)
 
         try:
@@ -118,7 +123,7 @@ class ProgramCommands:
                 f"this session has reached its limit of {MAX_WAITING_COMPILES} unfinished compiles"
             )
 
-    def _load(self, id: int, request: Compile, code: Array) -> None:
+    def _load(self, id: int, request: Compile, code: Array, cancelled: Future[None]) -> None:
         session = self._session
         started = time.perf_counter()
         same_jaxlib = session.hello.jaxlib_version == session.backend.jaxlib_version
@@ -132,12 +137,13 @@ class ProgramCommands:
                 ask,
                 session.token,
                 session=session.id,
-                is_wanted=lambda: id in self._executables and not session.closed,
+                cancelled=cancelled,
             )
         except Error as error:
             session.activity.measure(COMPILE, "a program that failed", started, ())
             with session.lock:
                 self._compiles -= 1
+                self._cancellations.pop(id, None)
                 self._executables.pop(id, None)
             self._replies.post_outcome(id, without_server_frames(error))
             return
@@ -145,6 +151,7 @@ class ProgramCommands:
         session.activity.measure(COMPILE, executable.description.name, started, cost.devices)
         with session.lock:
             self._compiles -= 1
+            self._cancellations.pop(id, None)
             if id in self._executables:  # else the client gave up on it
                 self._executables[id] = executable, cost
         reply = Reply(id=id, compiled=executable.description)

@@ -6,19 +6,21 @@ import hashlib
 import logging
 import threading
 from collections.abc import Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from outboard_proto import errors
-from outboard_proto.formats.compiling_pb2 import Built, Facts, Read
+from outboard_proto.formats.compiling_pb2 import Built, Read
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.access.rights import OWNER, Token
 from outboard_server.compiler import machine
 from outboard_server.compiler.cache import ExecutableCache
+from outboard_server.compiler.cancellation import result_unless
+from outboard_server.compiler.compilation import Compilation, Product, require_kernels
 from outboard_server.compiler.disk import DiskCache
-from outboard_server.compiler.helper_handle import WATCH_SECONDS, IsWanted, check_wanted
-from outboard_server.compiler.helper_pool import HelperPool
-from outboard_server.compiler.jobs import Job, Product, require_kernels
-from outboard_server.compiler.slots import Claim
+from outboard_server.compiler.slots import SlotRequest
+from outboard_server.compiler.worker_pool import WorkerPool
 from outboard_server.settings import Settings
 from outboard_server.xla import ffi
 from outboard_server.xla.backend import Backend
@@ -48,12 +50,8 @@ _Entry = tuple[Executable, _Origin]
 @dataclass
 class _Underway:
     source: bytes
-    interested: list[IsWanted]
-    ended: threading.Event = field(default_factory=threading.Event)
-    outcome: _Entry | errors.Error | None = None
-
-    def is_wanted(self) -> bool:
-        return any(is_wanted() for is_wanted in self.interested.copy())
+    cancellations: list[Future[Any]]
+    outcome: Future[_Entry | errors.Error | None] = field(default_factory=Future)
 
 
 class Compiler:
@@ -65,9 +63,9 @@ class Compiler:
         self.disk_hits = 0
         self._backend = backend
         # A second process cannot open a TPU, and would take a GPU's memory and upset its autotuner.
-        self._builds_in_helpers = backend.platform == "cpu"
-        cpu_devices = len(backend.devices) if self._builds_in_helpers else 0
-        self._helpers = HelperPool(settings, cpu_devices, backend.host_bytes)
+        self._builds_in_workers = backend.platform == "cpu"
+        cpu_devices = len(backend.devices) if self._builds_in_workers else 0
+        self._workers = WorkerPool(settings, cpu_devices, backend.host_bytes)
         self._disk = DiskCache(settings.state_dir / FOLDER, settings.compile_cache)
         self._machine = machine.fingerprint(backend, settings.ffi)
         self._lock = threading.Lock()
@@ -84,23 +82,24 @@ class Compiler:
         token: Token = OWNER,
         *,
         session: Hashable = None,
-        is_wanted: IsWanted = lambda: True,
+        cancelled: Future[Any] | None = None,
     ) -> tuple[Executable, bytes]:
         """Return the executable, and its optimized program as this caller may see it.
 
         Blocks the calling thread and no other. Callers with the same program wait for one compile.
-        `session` tells a token's clients apart, so that each gets its share of the helpers. Once
-        `is_wanted` is false for every caller, the compile stops with Cancelled. It is polled from
-        any thread, and must take no lock.
+        `session` tells a token's clients apart, so that each gets its share of the workers. Once
+        every caller's `cancelled` has a result, the compile stops with Cancelled.
         """
         if len(code) > MAX_PROGRAM_BYTES:
             raise errors.ResourceExhausted(
                 f"the program has {len(code)} bytes, past the limit of {MAX_PROGRAM_BYTES}"
             )
         source = hashlib.sha256(code).digest()
-        sent = source, format, hashlib.sha256(options.serialized).digest()
+        options_digest = hashlib.sha256(options.serialized).digest()
+        sent = source, format, options_digest
         entry = self._remembered(sent, token)
         while entry is None:
+            cancelled = cancelled or Future()
             read = Read(
                 format=format,  # type: ignore[arg-type]
                 platform=self._backend.platform,
@@ -110,14 +109,14 @@ class Compiler:
                 replica_count=options.replica_count,
                 partition_count=options.partition_count,
             )
-            with self._helpers.lend(Claim(token.name, session), is_wanted) as helper:
-                job = Job(
-                    code, read, options, token, ask, helper, self._backend, self.loader, is_wanted
+            with self._workers.lend(SlotRequest(token.name, session), cancelled) as worker:
+                compilation = Compilation(
+                    code, read, options, token, ask, worker, self._backend, self.loader, [cancelled]
                 )
-                found = self._find_or_make(job, source, sent, is_wanted)
-            entry = self._await(found, source, is_wanted) if isinstance(found, _Underway) else found
+                found = self._find_or_make(compilation, source, options_digest)
+            entry = self._await(found, source, cancelled) if isinstance(found, _Underway) else found
             if entry is not None and entry[1].key:
-                # A program that is sent again, byte for byte, needs no helper to find its key.
+                # A program that is sent again, byte for byte, needs no worker to find its key.
                 self.cache.put(sent, *entry)
         executable, origin = entry
         if origin.source == source:
@@ -125,9 +124,9 @@ class Compiler:
         return executable, executable.anonymous_program()
 
     def close(self) -> None:
-        """Finish writing the cache, and end the helpers."""
+        """Finish writing the cache, and end the workers."""
         self._disk.flush(_FLUSH_SECONDS)
-        self._helpers.close()
+        self._workers.close()
 
     def _remembered(self, sent: Hashable, token: Token) -> _Entry | None:
         if (entry := self.cache.get(sent)) is None:
@@ -139,43 +138,41 @@ class Compiler:
         return entry
 
     def _find_or_make(
-        self, job: Job, source: bytes, sent: tuple[bytes, int, bytes], is_wanted: IsWanted
+        self, compilation: Compilation, source: bytes, options_digest: bytes
     ) -> _Entry | _Underway:
-        """Returns another caller's compile, to wait for without a helper."""
-        facts = job.read()
-        if facts.has_partitioner_calls:  # it depends on code in that client, so is nobody else's
-            return self._entry(self._build(job, is_wanted), facts, b"", source)
-        key = hashlib.sha256(self._machine + facts.key + sent[-1]).digest()
-        mine = _Underway(source, [is_wanted])
+        """Returns another caller's compile, to wait for without a worker."""
+        compilation.read()
+        if compilation.facts.has_partitioner_calls:  # it depends on code in that client
+            return self._entry(compilation, self._build(compilation), b"", source)
+        key = hashlib.sha256(self._machine + compilation.facts.key + options_digest).digest()
+        mine = _Underway(source, compilation.cancellations)
         with self._lock:
             found: _Entry | _Underway | None = self.cache.get(key)
             if found is not None:
                 self.memory_hits += 1
             elif (found := self._underway.setdefault(key, mine)) is not mine:
-                found.interested.append(is_wanted)
+                found.cancellations += mine.cancellations
         if found is not mine:
-            job.forget()
+            compilation.forget()
             self._disk.touch(key)
             return found
+        outcome: _Entry | errors.Error | None = None
         try:
-            entry = self._from_disk(key, job, facts) or self._anew(key, job, facts, mine)
-            mine.outcome = entry
-            return entry
+            outcome = self._from_disk(compilation, key) or self._anew(compilation, key, source)
+            return outcome
         except errors.Error as error:
-            mine.outcome = error.anew()  # its traceback would hold the program
+            outcome = error.anew()  # its traceback would hold the program
             raise
         finally:
             with self._lock:
                 del self._underway[key]
-                if isinstance(mine.outcome, tuple) and mine.outcome[1].key:
-                    self.cache.put(key, *mine.outcome)
-            mine.ended.set()
+                if isinstance(outcome, tuple) and outcome[1].key:
+                    self.cache.put(key, *outcome)
+            mine.outcome.set_result(outcome)
 
-    def _await(self, underway: _Underway, source: bytes, is_wanted: IsWanted) -> _Entry | None:
+    def _await(self, underway: _Underway, source: bytes, cancelled: Future[Any]) -> _Entry | None:
         """None means that this caller must try for itself."""
-        while not underway.ended.wait(10 * WATCH_SECONDS):
-            check_wanted(is_wanted)
-        outcome = underway.outcome
+        outcome = result_unless(cancelled, underway.outcome)
         if isinstance(outcome, tuple):
             with self._lock:
                 self.memory_hits += 1
@@ -183,37 +180,37 @@ class Compiler:
         # XLA's errors quote file names, which are only for a caller that sent the same ones.
         if outcome is None or underway.source != source or isinstance(outcome, errors.Cancelled):
             return None
-        raise errors.from_code(outcome.code, str(outcome))
+        raise outcome.anew()
 
-    def _from_disk(self, key: bytes, job: Job, facts: Facts) -> _Entry | None:
+    def _from_disk(self, compilation: Compilation, key: bytes) -> _Entry | None:
         if (stored := self._disk.read(key)) is None:
             return None
         built = Built.FromString(stored[0])
         try:
-            product = job.load(built.description, *stored[1:])
+            product = compilation.load(built.description, *stored[1:])
         except errors.ResourceExhausted:
-            job.forget()
+            compilation.forget()
             raise
         except errors.Error as error:
             _log.warning("compiling again what the cache holds, since %r", str(error))
             return None
-        job.forget()
+        compilation.forget()
         with self._lock:
             self.disk_hits += 1
-        return self._entry(product, facts, key, built.source)
+        return self._entry(compilation, product, key, built.source)
 
-    def _anew(self, key: bytes, job: Job, facts: Facts, underway: _Underway) -> _Entry:
-        product = self._build(job, underway.is_wanted)
-        entry = self._entry(product, facts, b"" if product.is_provisional else key, underway.source)
+    def _anew(self, compilation: Compilation, key: bytes, source: bytes) -> _Entry:
+        product = self._build(compilation)
+        entry = self._entry(compilation, product, b"" if product.is_provisional else key, source)
         if product.serialized is not None:
-            built = Built(description=product.description, source=underway.source)
+            built = Built(description=product.description, source=source)
             stored = built.SerializeToString(), product.optimized_program, product.serialized
             self._disk.write(key, stored)
         return entry
 
-    def _build(self, job: Job, is_wanted: IsWanted) -> Product:
-        product = job.build_in_helper(is_wanted) if self._builds_in_helpers else None
-        product = product or job.build_in_server(self._count_compilation)
+    def _build(self, compilation: Compilation) -> Product:
+        product = compilation.build_in_worker() if self._builds_in_workers else None
+        product = product or compilation.build_in_server(self._count_compilation)
         self._count_compilation()
         return product
 
@@ -221,11 +218,13 @@ class Compiler:
         with self._lock:
             self.compilations += 1
 
-    def _entry(self, product: Product, facts: Facts, key: bytes, source: bytes) -> _Entry:
+    def _entry(
+        self, compilation: Compilation, product: Product, key: bytes, source: bytes
+    ) -> _Entry:
         with translating():
             executable = Executable(
                 product.instance,
-                facts,
+                compilation.facts,
                 product.description,
                 product.optimized_program,
                 self._backend,
@@ -233,4 +232,4 @@ class Compiler:
                 product.load_again,
                 None if product.serialized is None else self.loader,
             )
-        return executable, _Origin(key, source, tuple(facts.kernels))
+        return executable, _Origin(key, source, tuple(compilation.facts.kernels))

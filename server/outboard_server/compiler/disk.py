@@ -1,6 +1,8 @@
 """The compile cache on disk: one checksummed file for each entry, which servers may share.
 
-No failure of the disk is an error, since whatever is missing can be compiled again.
+No failure of the disk is an error, since whatever is missing can be compiled again. diskcache
+cannot serve here: it unpickles what its index tells it to, has no checksums, and that index is an
+SQLite file, which neither a network file system nor deleting files at any time leaves sound.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
-from outboard_server.compiler import parts
+from outboard_server.compiler import records
 
 FORMAT = b"OUTBOARD-COMPILED-1\n"
 MAX_ENTRIES = 1 << 16
@@ -52,10 +54,10 @@ class DiskCache:
         try:
             with self._path(key).open("rb") as file:
                 header = file.read(len(FORMAT) + hashlib.sha256().digest_size)
-                entry = parts.unpack(file, os.fstat(file.fileno()).st_size)
+                entry = records.unpack(file, os.fstat(file.fileno()).st_size)
         except (OSError, EOFError):
             return None
-        if header != _header(key, parts.pack(entry)):
+        if header != _header(key, records.pack(entry)):
             return None  # the next write replaces it
         self.touch(key)
         return entry
@@ -72,7 +74,7 @@ class DiskCache:
             if size >= self._limit or self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
                 return
             self._unwritten_bytes += size
-        self._writer.submit(self._write, key, parts.pack(entry), size, time.monotonic())
+        self._writer.submit(self._write, key, records.pack(entry), size, time.monotonic())
 
     def flush(self, seconds: float) -> None:
         wait([self._writer.submit(lambda: None)], seconds)

@@ -1,10 +1,11 @@
-"""Decides whose compile may begin, so that nobody takes every helper. It does no I/O."""
+"""Decides whose compile may begin, so that nobody takes every worker. It does no I/O."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 MAX_COMPILES = 32
 # Two, since a partition rule may itself compile while its own compile waits for it.
@@ -12,10 +13,10 @@ ALWAYS_PER_SESSION = 2
 
 
 @dataclass(eq=False)
-class Claim:
+class SlotRequest:
     token: str
     session: Hashable
-    is_granted: bool = False
+    granted: Future[None] = field(default_factory=Future)
 
 
 class Slots:
@@ -31,28 +32,28 @@ class Slots:
     def __init__(self, cores: int, total: int = MAX_COMPILES) -> None:
         self._cores = cores
         self._total = total
-        self._waiting: list[Claim] = []
+        self._waiting: list[SlotRequest] = []
         self._tokens = Counter[str]()
         self._sessions = Counter[tuple[str, Hashable]]()
 
-    def add(self, claim: Claim) -> None:
-        self._waiting.append(claim)
+    def add(self, request: SlotRequest) -> None:
+        self._waiting.append(request)
         self._grant()
 
-    def remove(self, claim: Claim) -> None:
+    def remove(self, request: SlotRequest) -> None:
         """Whether it was granted or still waits."""
-        if claim.is_granted:
-            self._tokens -= Counter([claim.token])
-            self._sessions -= Counter([(claim.token, claim.session)])
+        if request.granted.done():
+            self._tokens -= Counter([request.token])
+            self._sessions -= Counter([(request.token, request.session)])
             self._grant()
         else:
-            self._waiting.remove(claim)
+            self._waiting.remove(request)
 
-    def _running(self, claim: Claim) -> tuple[int, int]:
-        return self._tokens[claim.token], self._sessions[claim.token, claim.session]
+    def _running(self, request: SlotRequest) -> tuple[int, int]:
+        return self._tokens[request.token], self._sessions[request.token, request.session]
 
-    def _may_begin(self, claim: Claim, busy: int) -> bool:
-        of_token, of_session = self._running(claim)
+    def _may_begin(self, request: SlotRequest, busy: int) -> bool:
+        of_token, of_session = self._running(request)
         return of_token < self._total - busy and (
             of_session < ALWAYS_PER_SESSION or busy < self._cores
         )
@@ -60,10 +61,11 @@ class Slots:
     def _grant(self) -> None:
         while True:
             busy = self._tokens.total()
-            if not (ready := [claim for claim in self._waiting if self._may_begin(claim, busy)]):
+            ready = [request for request in self._waiting if self._may_begin(request, busy)]
+            if not ready:
                 return
-            claim = min(ready, key=self._running)
-            self._waiting.remove(claim)
-            claim.is_granted = True
-            self._tokens[claim.token] += 1
-            self._sessions[claim.token, claim.session] += 1
+            request = min(ready, key=self._running)
+            self._waiting.remove(request)
+            request.granted.set_result(None)
+            self._tokens[request.token] += 1
+            self._sessions[request.token, request.session] += 1

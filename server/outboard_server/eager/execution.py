@@ -225,7 +225,7 @@ class Execution:
             self._runs.plans.make,
             *(key, routine, specs, by_position, memory.device_id, session.token),
             session=session.id,
-            is_wanted=lambda: not session.closed,
+            cancelled=session.ended,
         )
         self._runs.compile(key, routine, make, then)
 

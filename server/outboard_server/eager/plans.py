@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from outboard_proto.errors import Error
@@ -46,7 +47,7 @@ class Plans:
         token: Token = OWNER,
         *,
         session: Hashable = None,
-        is_wanted: Callable[[], bool] = lambda: True,
+        cancelled: Future[None] | None = None,
     ) -> Plan:
         """Blocks while JAX traces and XLA compiles. The last three are `Compiler.compile`'s."""
         assert routine.graph is not None
@@ -55,7 +56,7 @@ class Plans:
         )
         options = options_for(device_id, dict(program.compiler_options), self._backend)
         executable, _ = self._compiler.compile(
-            program.module, options, token=token, session=session, is_wanted=is_wanted
+            program.module, options, token=token, session=session, cancelled=cancelled
         )
         reports = program.reports
         plan = Plan(executable, (lambda flags: checks.decode(reports, flags)) if reports else None)

@@ -34,7 +34,7 @@ class StrayOutput:
         for handler in logging.getLogger().handlers:
             if isinstance(handler, logging.StreamHandler):
                 handler.setStream(real)
-                # The nursery closes every descriptor that it inherits.
+                # The fork server closes every descriptor that it inherits.
                 os.register_at_fork(after_in_child=functools.partial(handler.setStream, sys.stderr))
         for descriptor in (1, 2):
             os.dup2(self._writer, descriptor)

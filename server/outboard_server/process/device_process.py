@@ -33,7 +33,7 @@ def embedded(settings: Settings, lifeline: socket.socket) -> NoReturn:
             folder = tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True)
             settings = dataclasses.replace(settings, state_dir=Path(stack.enter_context(folder)))
         handover = Handover(AddressFile(settings.address_file))
-        _serve(dataclasses.replace(settings, drain=0), lifeline, handover, STOP)
+        _serve(dataclasses.replace(settings, drain=0, is_embedded=True), lifeline, handover, STOP)
         handover.address_file.remove()
     _exit()
 
@@ -47,14 +47,14 @@ def _serve(
     from outboard_proto import rpc
 
     with rpc.starting_grpc():
-        from outboard_server.compiler import fork_nursery
+        from outboard_server.compiler import start_fork_server
         from outboard_server.monitoring.monitor import Monitor
         from outboard_server.process.stopping import drain
         from outboard_server.serve import running
 
         gc.freeze()
         gc.enable()
-        fork_nursery()
+        start_fork_server()
         monitor = Monitor(handover.http, handover.restarts)
         signals = Signals(stops)
         causes = [signals.fileno(), lifeline.fileno()]

@@ -54,7 +54,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclasses.dataclass
-class Backoff:
+class RestartPolicy:
     """How long to wait before each restart. A steady run forgives the failures before it."""
 
     delays: tuple[float, ...] = (0, 0.1, 0.2, 0.5, 1, 2, 4, 8)
@@ -67,7 +67,7 @@ class Backoff:
         return self.delays[self.failures - 1] if self.failures <= len(self.delays) else None
 
 
-def supervise(settings: Settings, main: Main, backoff: Backoff) -> int:
+def supervise(settings: Settings, main: Main, policy: RestartPolicy) -> int:
     """Run `main` in a child until a signal says to stop, and return the exit code.
 
     What `main` raises passes to the caller too, in the child.
@@ -75,11 +75,11 @@ def supervise(settings: Settings, main: Main, backoff: Backoff) -> int:
     signals = Signals(_WATCHED)
     with signals, _open_http(settings.http) if settings.http else contextlib.nullcontext() as http:
         handover = Handover(AddressFile(settings.address_file), http)
-        return _keep_running(settings, main, backoff, signals, handover)
+        return _keep_running(settings, main, policy, signals, handover)
 
 
 def _keep_running(
-    settings: Settings, main: Main, backoff: Backoff, signals: Signals, handover: Handover
+    settings: Settings, main: Main, policy: RestartPolicy, signals: Signals, handover: Handover
 ) -> int:
     has_served = False
     while True:
@@ -96,9 +96,9 @@ def _keep_running(
             if code > 0:
                 return code  # it has said why
             raise Internal(f"the device process {_fate(code)} before it was ready")
-        if (delay := backoff.after(child.served_seconds())) is None:
+        if (delay := policy.after(child.served_seconds())) is None:
             raise Internal(
-                f"the device process {_fate(code)}; giving up after {backoff.failures} failures "
+                f"the device process {_fate(code)}; giving up after {policy.failures} failures "
                 "in quick succession"
             )
         when = f" in {delay:g} s" if delay else ""

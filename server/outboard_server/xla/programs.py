@@ -67,7 +67,7 @@ def new_context() -> Any:
 
 
 def read_program(code: bytes, request: Read, context: Any = None) -> Program:
-    """MLIR can crash on what it parses, so a helper process must be the first to call this."""
+    """MLIR can crash on what it parses, so a worker process must be the first to call this."""
     with translating():
         program = Program(_parse(code, request.format, context or new_context()))
         collectives.check_module(program.module, request.replica_count, request.partition_count)

@@ -1,4 +1,4 @@
-"""A few byte strings as one record, on a helper's socket or in a cache entry."""
+"""A few byte strings as one record, on a worker's socket or in a cache entry."""
 
 from __future__ import annotations
 
@@ -32,8 +32,11 @@ def _read(file: IO[bytes], length: int) -> bytes:
     return data
 
 
-class Line:
-    """One end of the socket between the server and a helper, who take turns to speak."""
+class RecordSocket:
+    """One end of the socket between the server and a worker, who take turns to speak.
+
+    multiprocessing's Connection takes over twice as long for a large program.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end

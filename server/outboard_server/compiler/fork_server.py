@@ -1,11 +1,16 @@
-"""The process that forks compile helpers, and ends them all when the server ends.
+"""The process that forks compile workers, and ends them all when the server ends.
 
-It has imported JAX and opened nothing, so a helper is ready in milliseconds. The server itself
+It has imported JAX and opened nothing, so a worker is ready in milliseconds. The server itself
 cannot fork, once gRPC and XLA have their threads.
+
+multiprocessing's fork server cannot serve here. It starts as a new interpreter and imports JAX
+again, which doubles the CPU time of a start and takes 60 MiB more, where this one is a fork that
+shares the server's pages. It also leaves its children running when the server is killed.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -23,22 +28,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from outboard_server.compiler import helper_process
+from outboard_server.compiler import worker_process
 
 _NUMBER = struct.Struct("i")
-_START = 0  # any other request is the id of a helper that has ended, and asks for its status
+_START = 0  # any other request is the id of a worker that has ended, and asks for its status
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _KEPT_FREE_BYTES = 256 << 20
 _SPAWNED = (
     "import sys; sys.path[:] = sys.argv[2:]; "
-    "from outboard_server.compiler.nursery import serve; serve(int(sys.argv[1]))"
+    "from outboard_server.compiler.fork_server import serve; serve(int(sys.argv[1]))"
 )
 
-_forked: list[Nursery] = []
+_forked: list[ForkServer] = []
 
 
-def fork_nursery() -> None:
-    """Make the next Compiler's nursery from this process, which saves importing JAX again.
+def start_fork_server() -> None:
+    """Make the next Compiler's fork server from this process, which saves importing JAX again.
 
     Call it before the process reads a secret, opens a platform or starts gRPC.
     """
@@ -52,10 +57,10 @@ def fork_nursery() -> None:
             pid = os.fork()
         if pid == 0:
             _run_and_exit(lambda: serve(theirs.fileno()))
-    _forked.append(Nursery(ours, lambda: os.waitpid(pid, 0)))
+    _forked.append(ForkServer(ours, lambda: os.waitpid(pid, 0)))
 
 
-def open_nursery() -> Nursery:
+def open_fork_server() -> ForkServer:
     if _forked:
         return _forked.pop()
     ours, theirs = socket.socketpair()
@@ -72,7 +77,7 @@ def open_nursery() -> Nursery:
         process.kill()  # it may still be importing
         process.wait()
 
-    return Nursery(ours, end)
+    return ForkServer(ours, end)
 
 
 def environment() -> dict[str, str]:
@@ -80,25 +85,27 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("OUTBOARD_")}
 
 
-class Nursery:
-    """The server's end. Thread-safe. Raises OSError once the nursery has gone."""
+class ForkServer:
+    """The server's end. Thread-safe. Raises OSError once the fork server has gone."""
 
     def __init__(self, control: socket.socket, end: Callable[[], object]) -> None:
         self._control = control
         self._end = end
         self._lock = threading.Lock()
+        atexit.register(self.close)  # for a server that fails to start
 
-    def start(self, line: int, output: int) -> int:
-        """Start a helper on these two descriptors, and return its process id."""
-        if (pid := self._ask(_START, [line, output])) < 0:
+    def start(self, channel: int, output: int) -> int:
+        """Start a worker on these two descriptors, and return its process id."""
+        if (pid := self._ask(_START, [channel, output])) < 0:
             raise BlockingIOError(-pid, os.strerror(-pid))
         return pid
 
     def reap(self, pid: int) -> int:
-        """The exit code of a helper that has ended. Until now, its id cannot be reused."""
+        """The exit code of a worker that has ended. Until now, its id cannot be reused."""
         return self._ask(pid, [])
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         with self._lock:
             if self._control.fileno() >= 0:
                 self._control.close()
@@ -108,12 +115,12 @@ class Nursery:
         with self._lock:
             socket.send_fds(self._control, [_NUMBER.pack(request)], descriptors)
             if not (answer := self._control.recv(_NUMBER.size)):
-                raise ConnectionResetError("the process that starts compile helpers has ended")
+                raise ConnectionResetError("the process that starts compile workers has ended")
         return int(_NUMBER.unpack(answer)[0])
 
 
 def serve(descriptor: int) -> None:
-    """Be the nursery, until the server's end of this socket closes."""
+    """Be the fork server, until the server's end of this socket closes."""
     os.setpgid(0, 0)
     try:
         _leave_server(descriptor)
@@ -123,7 +130,7 @@ def serve(descriptor: int) -> None:
             if not request:
                 return
             if (pid := _NUMBER.unpack(request)[0]) == _START:
-                answer = _start_helper(control, *descriptors)
+                answer = _start_worker(control, *descriptors)
             else:
                 answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             control.sendall(_NUMBER.pack(answer))
@@ -148,33 +155,33 @@ def _leave_server(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _start_helper(control: socket.socket, line: int, output: int) -> int:
+def _start_worker(control: socket.socket, channel: int, output: int) -> int:
     """Returns its process id, or an error's number, negated."""
     try:
         if (pid := os.fork()) == 0:
             control.close()
-            _run_and_exit(lambda: _be_helper(line, output))
+            _run_and_exit(lambda: _be_worker(channel, output))
     except OSError as error:
         return -(error.errno or 1)
     finally:
-        os.close(line)
+        os.close(channel)
         os.close(output)
     return pid
 
 
-def _be_helper(line: int, output: int) -> None:
+def _be_worker(channel: int, output: int) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
-    os.set_inheritable(line, False)
+    os.set_inheritable(channel, False)
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # if the nursery is killed
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # if the fork server is killed
         if hasattr(libc, "mallopt"):  # XLA copies constants often, and fresh pages cost the most
             libc.mallopt(_M_MMAP_MAX, 0)
             libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
-        with contextlib.suppress(OSError):  # the kernel takes a helper before it takes the server
+        with contextlib.suppress(OSError):  # the kernel takes a worker before it takes the server
             Path("/proc/self/oom_score_adj").write_text("1000")
-    helper_process.serve(socket.socket(fileno=line))
+    worker_process.serve(socket.socket(fileno=channel))
 
 
 def _run_and_exit(main: Callable[[], None]) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What runs in a helper process: it parses, checks and compiles one program at a time."""
+"""What runs in a worker process: it parses, checks and compiles one program at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Built, Read, Report, Request, Setup
 from outboard_proto.v1.programs_pb2 import Partitioned, Partitioning
-from outboard_server.compiler.parts import Line
+from outboard_server.compiler.records import RecordSocket
 from outboard_server.xla import building, programs
 from outboard_server.xla.ffi import load_handlers
 from outboard_server.xla.options import Options
@@ -22,14 +22,14 @@ _CONTEXT_BYTES = 256 << 10
 def serve(end: socket.socket) -> None:
     """Returns when the server closes its end."""
     with contextlib.suppress(EOFError, ConnectionError):
-        helper = _Helper(Line(end))
+        worker = _Worker(RecordSocket(end))
         while True:
-            helper.take_request()
+            worker.take_request()
 
 
-class _Helper:
-    def __init__(self, line: Line) -> None:
-        self._line = line
+class _Worker:
+    def __init__(self, channel: RecordSocket) -> None:
+        self._channel = channel
         self._client: Any = None
         self._context: Any = None
         self._parsed_bytes = 0
@@ -37,7 +37,7 @@ class _Helper:
 
     def take_request(self) -> tuple[Request, bytes] | None:
         """Returns the request if it is a reply to a question."""
-        message, data, _ = self._line.receive()
+        message, data, _ = self._channel.receive()
         request = Request.FromString(message)
         try:
             match request.WhichOneof("kind"):
@@ -47,7 +47,7 @@ class _Helper:
                     self._read(data, request.read)
                 case "read_body":
                     facts, body = programs.read_partition_body(data, request.read_body)
-                    self._line.send(Report(facts=facts), body)
+                    self._channel.send(Report(facts=facts), body)
                 case "build":
                     self._build()
                 case "forget":
@@ -57,7 +57,7 @@ class _Helper:
         except errors.Error as error:
             if request.HasField("setup"):
                 raise SystemExit(str(error)) from None
-            self._line.send(Report(failure=errors.to_wire(error)))
+            self._channel.send(Report(failure=errors.to_wire(error)))
         return None
 
     def _set_up(self, setup: Setup) -> None:
@@ -78,7 +78,7 @@ class _Helper:
             self._context = None
         program = programs.read_program(code, request, context)
         self._held = program, request
-        self._line.send(Report(facts=program.facts))
+        self._channel.send(Report(facts=program.facts))
 
     def _build(self) -> None:
         assert self._held is not None
@@ -93,14 +93,14 @@ class _Helper:
             if program.has_control_flow or program.has_custom_calls or len(read.device_ids) > 1:
                 building.load(serialized, program.callbacks, options, self._client)
         except errors.Error as error:
-            self._line.send(Report(not_portable=errors.to_wire(error).message))
+            self._channel.send(Report(not_portable=errors.to_wire(error).message))
             return
         report = Report(built=Built(description=built.description))
-        self._line.send(report, built.optimized_program, serialized)
+        self._channel.send(report, built.optimized_program, serialized)
 
     def _ask(self, question: Partitioning) -> tuple[Partitioned, bytes]:
         """XLA calls this on a thread of its own, while the main one waits for the compile."""
-        self._line.send(Report(question=question))
+        self._channel.send(Report(question=question))
         while (reply := self.take_request()) is None:
             pass
         request, code = reply

@@ -1,4 +1,4 @@
-"""The server's end of one helper process: asking it, holding it to its limits, and ending it."""
+"""The server's end of one worker process: asking it, holding it to its limits, and ending it."""
 
 from __future__ import annotations
 
@@ -9,54 +9,51 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import psutil
 
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Report, Request
 from outboard_proto.sizes import format_size
-from outboard_server.compiler import nursery
-from outboard_server.compiler.parts import Line
+from outboard_server.compiler.cancellation import check_wanted
+from outboard_server.compiler.fork_server import ForkServer
+from outboard_server.compiler.records import RecordSocket
 
 WATCH_SECONDS = 0.05
+"""Between looks at a busy worker's memory, for which the kernel has no event."""
 
-# XLA and malloc keep what a large compile took, so such a helper is replaced.
+# XLA and malloc keep what a large compile took, so such a worker is replaced.
 _RETIRED_BYTES = 512 << 20
 _OUTPUT_BYTES = 16 << 10
 _LAST_WORDS = re.compile(r"^(?:F\d{4} [^\]]*\] |(?=LLVM ERROR|SystemExit)| *what\(\): *)(.+)", re.M)
 
 _log = logging.getLogger(__name__)
 
-IsWanted = Callable[[], bool]
 
-
-def check_wanted(is_wanted: IsWanted) -> None:
-    if not is_wanted():
-        raise errors.Cancelled("nobody waits for the compile any more")
-
-
-class Helper:
+class CompileWorker:
     """One thread uses it at a time. If it fails a limit or ends, it raises and is dead."""
 
-    def __init__(self, parent: nursery.Nursery, memory: int, seconds: float) -> None:
+    def __init__(self, parent: ForkServer, memory: int, seconds: float) -> None:
         self._parent = parent
         self._memory = memory
         self._seconds = seconds
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as theirs:
-            (line, their_line), (output, their_output) = pairs = [
+            (channel, their_channel), (output, their_output) = pairs = [
                 socket.socketpair() for _ in range(2)
             ]
             for our_end, their_end in pairs:
                 on_failure.enter_context(our_end)
                 theirs.enter_context(their_end)
-            self.pid = parent.start(their_line.fileno(), their_output.fileno())
+            self.pid = parent.start(their_channel.fileno(), their_output.fileno())
             self._process = psutil.Process(self.pid)
             self._first_bytes = self._resting_bytes = self._own_bytes()
             on_failure.pop_all()
-        self._line, self._output = Line(line), output
+        self._channel, self._output = RecordSocket(channel), output
         self._poll = select.poll()
-        for end in (line, output):
+        for end in (channel, output):
             self._poll.register(end, select.POLLIN)
         self._said = b""
         self._seconds_left = seconds
@@ -65,12 +62,12 @@ class Helper:
         self.idle_since = 0.0
 
     def begin(self) -> bool:
-        """Start a new request's clock. False if the helper has ended while it was idle."""
+        """Start a new request's clock. False if the worker has ended while it was idle."""
         self._seconds_left = self._seconds
-        return all(end != self._line.socket.fileno() for end, _ in self._poll.poll(0))
+        return all(end != self._channel.socket.fileno() for end, _ in self._poll.poll(0))
 
     def finish(self) -> bool:
-        """False if the helper should not be used again."""
+        """False if the worker should not be used again."""
         self._log_output()
         if self.is_alive and (now := time.monotonic()) > self._weighed_at + WATCH_SECONDS:
             self._weighed_at, self._resting_bytes = now, self._own_bytes()
@@ -79,18 +76,18 @@ class Helper:
 
     def tell(self, request: Request, *data: bytes) -> None:
         with contextlib.suppress(OSError):  # whoever waits for a report will find out
-            self._line.send(request, *data)
+            self._channel.send(request, *data)
 
     def ask(
-        self, request: Request, data: bytes, is_wanted: IsWanted
+        self, request: Request, data: bytes, cancellations: Sequence[Future[Any]]
     ) -> tuple[Report, bytes, bytes]:
-        """Raises the failure that the helper reports, too."""
+        """Raises the failure that the worker reports, too."""
         if not self.is_alive:
             raise errors.Aborted("the process that compiled the program has ended")
         try:
             self.tell(request, data)
-            self._await_report(is_wanted)
-            message, first, second = self._line.receive()
+            self._await_report(cancellations)
+            message, first, second = self._channel.receive()
         except (OSError, EOFError):
             raise self._post_mortem() from None
         except BaseException:
@@ -108,25 +105,25 @@ class Helper:
         self.is_alive = False
         with contextlib.suppress(psutil.Error):
             self._process.kill()
-        # Wait here for its memory to be freed, rather than in the nursery that all share.
+        # Wait here for its memory to be freed, rather than in the fork server that all share.
         with contextlib.suppress(OSError):
-            while self._line.socket.recv(1 << 16):
+            while self._channel.socket.recv(1 << 16):
                 pass
         self._read_output()
-        self._line.close()
+        self._channel.close()
         self._output.close()
         try:
             return self._parent.reap(self.pid)
         except OSError:
             return None
 
-    def _await_report(self, is_wanted: IsWanted) -> None:
-        line, checked = self._line.socket.fileno(), time.monotonic()
+    def _await_report(self, cancellations: Sequence[Future[Any]]) -> None:
+        channel, checked = self._channel.socket.fileno(), time.monotonic()
         while True:
             ready = [end for end, _ in self._poll.poll(WATCH_SECONDS * 1000)]
             if self._output.fileno() in ready:
                 self._read_output()
-            if line in ready:
+            if channel in ready:
                 self._seconds_left -= time.monotonic() - checked
                 return
             now = time.monotonic()
@@ -142,7 +139,7 @@ class Helper:
                     f"the compile needs more than {limit} of host memory, "
                     "which is the server's --compile-memory"
                 )
-            check_wanted(is_wanted)
+            check_wanted(cancellations)
 
     def _own_bytes(self) -> int:
         """Resident memory, less the libraries' pages."""
@@ -171,5 +168,5 @@ class Helper:
         words = _LAST_WORDS.search(self._said.decode(errors="replace"))
         ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         cause = f"({ending})" + (f": {words[1][:1000]}" if words else "")
-        _log.warning("a program crashed its compile helper %r", cause)
+        _log.warning("a program crashed its compile worker %r", cause)
         return errors.Internal(f"XLA crashed while it compiled the program {cause}")

@@ -1,11 +1,10 @@
-"""A Compiler and its helper processes, driven directly."""
+"""A Compiler and its worker processes, driven directly."""
 
 import contextlib
 import functools
 import os
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from compiler.programs import PAIR, custom_call, module, nested_branches, nested
 from outboard_proto import errors
 from outboard_proto.v1.programs_pb2 import Partitioned
 from outboard_server.access.rights import Token
-from outboard_server.compiler import Compiler, helper_pool, machine
+from outboard_server.compiler import Compiler, machine, worker_pool
 from outboard_server.compiler.cache import ExecutableCache
 from outboard_server.settings import Settings
 from outboard_server.xla.backend import Backend
@@ -63,12 +62,12 @@ class Driver:
         yield
         assert (counts() - before).tolist() == [compilations, memory_hits, disk_hits]
 
-    def nursery(self):
+    def fork_server(self):
         (process,) = set(psutil.Process().children()) - self._others
         return process
 
-    def helpers(self):
-        return self.nursery().children()
+    def workers(self):
+        return self.fork_server().children()
 
 
 @pytest.fixture(scope="module")
@@ -180,9 +179,9 @@ def test_a_compile_past_the_memory_limit_fails_alone(driver):
     assert driver.works(4)
 
 
-def test_a_hung_helper_is_ended_at_the_time_limit(driver, monkeypatch):
+def test_a_hung_worker_is_ended_at_the_time_limit(driver, monkeypatch):
     assert driver.works(5)
-    hung = driver.compiler._helpers._idle[-1]
+    hung = driver.compiler._workers._idle[-1]
     monkeypatch.setattr(hung, "_seconds", 0.2)
     os.kill(hung.pid, signal.SIGSTOP)
     with pytest.raises(errors.DeadlineExceeded, match=r"0.2 seconds.*--compile-timeout"):
@@ -192,68 +191,98 @@ def test_a_hung_helper_is_ended_at_the_time_limit(driver, monkeypatch):
 
 
 def test_one_sessions_many_compiles_hold_up_no_other_and_stop_with_it(driver, threads, monkeypatch):
-    monkeypatch.setattr(driver.compiler._helpers._slots, "_cores", 3)
-    monkeypatch.setattr(helper_pool, "IDLE_SECONDS", 0.1)
-    gone = threading.Event()
-    compile = functools.partial(driver.compile, session=1, is_wanted=lambda: not gone.is_set())
+    monkeypatch.setattr(driver.compiler._workers._slots, "_cores", 3)
+    monkeypatch.setattr(worker_pool, "IDLE_SECONDS", 0.1)
+    gone = Future()
+    compile = functools.partial(driver.compile, session=1, cancelled=gone)
     with driver.counting(compilations=1):
         try:
             slow = [threads.submit(compile, nested_branches(SLOW, n)) for n in range(40)]
             eventually(lambda: len(driver.compiler._underway) == 3)
             assert driver.works(7, session=2)
             assert not any(each.done() for each in slow)
-            assert len(driver.helpers()) == 4
+            assert len(driver.workers()) == 4
         finally:
-            gone.set()
+            gone.set_result(None)
         assert {type(each.exception()) for each in slow} == {errors.Cancelled}
-    assert len(driver.helpers()) == 1
+    assert len(driver.workers()) == 1
 
 
-def test_a_compile_goes_on_for_another_caller_when_the_first_has_gone(driver, threads):
-    text, underway, gone = nested_branches(80), driver.compiler._underway, threading.Event()
+@contextlib.contextmanager
+def holding_builds(driver, monkeypatch):
+    """Compiles stop just before XLA, until the block ends. Yields a count of their callers."""
+    build, released = driver.compiler._build, Future()
 
-    def is_wanted():
-        """Holds the compile up until the second caller waits for it."""
-        if gone.is_set():
-            return False
-        for compile in underway.values():
-            eventually(lambda: len(compile.interested) > 1)  # noqa: B023
-            gone.set()
-        return True
+    def callers():
+        return sum(len(each.cancellations) for each in driver.compiler._underway.copy().values())
 
+    monkeypatch.setattr(driver.compiler, "_build", lambda it: released.result() or build(it))
+    try:
+        yield callers
+    finally:
+        released.set_result(None)
+
+
+def test_a_compile_goes_on_for_another_caller_when_the_first_has_gone(driver, threads, monkeypatch):
+    text, gone = nested_branches(80), Future()
     with driver.counting(compilations=1, memory_hits=1):
-        first = threads.submit(driver.compile, text, is_wanted=is_wanted)
-        eventually(lambda: driver.compiler._underway)
-        assert driver.compile(text)[0] is first.result()[0]
-    assert gone.is_set()
+        with holding_builds(driver, monkeypatch) as callers:
+            first = threads.submit(driver.compile, text, cancelled=gone)
+            eventually(lambda: callers() == 1)
+            second = threads.submit(driver.compile, text)
+            eventually(lambda: callers() == 2)
+            gone.set_result(None)
+        assert second.result()[0] is first.result()[0]
 
 
-def test_extra_helpers_go_when_idle_and_the_rest_use_no_cpu(driver, monkeypatch):
-    monkeypatch.setattr(helper_pool, "IDLE_SECONDS", 0.2)
-    pool = driver.compiler._helpers
+def test_a_caller_who_waits_for_anothers_compile_can_leave(driver, threads, monkeypatch):
+    gone = Future()
+    with holding_builds(driver, monkeypatch) as callers:
+        first = threads.submit(driver.works, 10)
+        eventually(lambda: callers() == 1)
+        second = threads.submit(driver.works, 10, cancelled=gone)
+        eventually(lambda: callers() == 2)
+        gone.set_result(None)
+        assert isinstance(second.exception(), errors.Cancelled)
+    assert first.result()
+
+
+def test_a_caller_who_waits_for_a_slot_can_leave(driver, threads, monkeypatch):
+    slots, gone = driver.compiler._workers._slots, Future()
+    monkeypatch.setattr(slots, "_total", 0)
+    waiting = threads.submit(driver.works, 11, cancelled=gone)
+    eventually(lambda: slots._waiting)
+    gone.set_result(None)
+    assert isinstance(waiting.exception(), errors.Cancelled)
+    assert not slots._waiting
+
+
+def test_extra_workers_go_when_idle_and_the_rest_use_no_cpu(driver, monkeypatch):
+    monkeypatch.setattr(worker_pool, "IDLE_SECONDS", 0.2)
+    pool = driver.compiler._workers
     with contextlib.ExitStack() as stack:
         for session in range(4):
-            stack.enter_context(pool.lend(helper_pool.Claim("owner", session), lambda: True))
-        assert len(driver.helpers()) == 4
-    eventually(lambda: len(driver.helpers()) == helper_pool.KEPT_WARM)
-    for process in (driver.nursery(), *driver.helpers()):
+            stack.enter_context(pool.lend(worker_pool.SlotRequest("owner", session), Future()))
+        assert len(driver.workers()) == 4
+    eventually(lambda: len(driver.workers()) == worker_pool.KEPT_WARM)
+    for process in (driver.fork_server(), *driver.workers()):
         eventually(lambda: process.status() == psutil.STATUS_SLEEPING)  # noqa: B023
         assert "OUTBOARD_TOKEN" not in process.environ()
 
 
-def test_killed_helpers_and_a_killed_nursery_are_replaced(driver, threads):
+def test_killed_workers_and_a_killed_fork_server_are_replaced(driver, threads):
     slow = threads.submit(driver.compile, nested_branches(SLOW))
     eventually(lambda: driver.compiler._underway)
-    helpers = driver.helpers()
-    driver.nursery().kill()
+    workers = driver.workers()
+    driver.fork_server().kill()
     with pytest.raises(errors.Aborted, match="was killed"):
         slow.result()
-    eventually(lambda: all(map(has_ended, helpers)))
+    eventually(lambda: all(map(has_ended, workers)))
     assert driver.works(8)
 
 
-def test_on_an_accelerator_a_helper_checks_and_the_server_compiles(driver, monkeypatch):
-    monkeypatch.setattr(driver.compiler, "_builds_in_helpers", False)
+def test_on_an_accelerator_a_worker_checks_and_the_server_compiles(driver, monkeypatch):
+    monkeypatch.setattr(driver.compiler, "_builds_in_workers", False)
     with pytest.raises(errors.Internal, match="crashed"):
         driver.compile(nested_branches(20_000))
     with driver.counting(compilations=1, disk_hits=1):
@@ -262,22 +291,23 @@ def test_on_an_accelerator_a_helper_checks_and_the_server_compiles(driver, monke
         assert driver.works(9)
 
 
-def test_helpers_of_a_forked_nursery_die_with_a_killed_server(tmp_path):
+def test_workers_of_a_forked_fork_server_die_with_a_killed_server(tmp_path):
     code = f"""
         import os, pathlib, psutil
         from compiler.programs import plus
-        from outboard_server.compiler import Compiler, fork_nursery
+        from outboard_server.compiler import Compiler, start_fork_server
         from outboard_server.settings import Settings
         from outboard_server.xla.backend import open_backend
         from outboard_server.xla.options import read_options
-        fork_nursery()
+        start_fork_server()
         backend = open_backend("cpu", 2)
         compiler = Compiler(backend, Settings(None, pathlib.Path({str(tmp_path)!r})))
         options = read_options(b"", backend)
         compiler.compile(plus(1).encode(), options)
-        nursery, helper = psutil.Process().children(recursive=True)
-        print(nursery.pid, helper.pid, nursery.cmdline() == psutil.Process().cmdline(), flush=True)
-        helper.suspend()
+        fork_server, worker = psutil.Process().children(recursive=True)
+        is_fork = fork_server.cmdline() == psutil.Process().cmdline()
+        print(fork_server.pid, worker.pid, is_fork, flush=True)
+        worker.suspend()
         os.kill(os.getpid(), 9)
     """
     result = run_python(code, PYTHONPATH=search_path(REPOSITORY / "tests"))
@@ -292,5 +322,5 @@ def test_helpers_of_a_forked_nursery_die_with_a_killed_server(tmp_path):
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
 def test_the_pool_is_sized_by_what_a_container_may_use(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 5, 7})
-    with contextlib.closing(helper_pool.HelperPool(Settings(None, tmp_path), 0, 4 << 30)) as pool:
+    with contextlib.closing(worker_pool.WorkerPool(Settings(None, tmp_path), 0, 4 << 30)) as pool:
         assert (pool._memory, pool._slots._cores) == (2 << 30, 3)

@@ -1,17 +1,19 @@
-"""The steps that one caller's program takes, in its helper and in the server."""
+"""The steps that one caller's program takes, in its worker and in the server."""
 
 from __future__ import annotations
 
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
 
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Facts, Read, Request
 from outboard_proto.v1.programs_pb2 import Compiled, Partitioned, Partitioning
 from outboard_server.access.rights import Permission, Token
-from outboard_server.compiler.helper_handle import Helper, IsWanted
+from outboard_server.compiler.worker_handle import CompileWorker
 from outboard_server.xla import autotuning, building, callback_sites, programs, unwritten_memory
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.instances import Instance
@@ -43,7 +45,7 @@ def require_kernels(token: Token, kernels: Sequence[str]) -> None:
 
 
 @dataclass
-class Job:
+class Compilation:
     """`read` comes first, and then one way to a product."""
 
     code: bytes
@@ -51,16 +53,17 @@ class Job:
     options: Options
     token: Token
     ask: Ask | None
-    helper: Helper
+    worker: CompileWorker
     backend: Backend
     loader: Loader
-    is_wanted: IsWanted
-    _facts: Facts | None = None
+    cancellations: list[Future[Any]]
+    """Of each caller who waits for it."""
+    facts: Facts = field(default_factory=Facts)
     _refusal: errors.Error | None = None
 
-    def read(self) -> Facts:
-        report, _, _ = self.helper.ask(Request(read=self.request), self.code, self.is_wanted)
-        self._facts = facts = report.facts
+    def read(self) -> None:
+        report, _, _ = self.worker.ask(Request(read=self.request), self.code, self.cancellations)
+        self.facts = facts = report.facts
         try:
             require_kernels(self.token, facts.kernels)
             if facts.has_partitioner_calls and self.ask is None:
@@ -68,13 +71,12 @@ class Job:
         except errors.Error:
             self.forget()
             raise
-        if self._may_offload(facts) and Permission.KERNELS not in self.token.permissions:
+        if self._may_offload() and Permission.KERNELS not in self.token.permissions:
             facts.key += b"checked"  # so it never finds what `_check_offloading` would refuse it
-        return facts
 
     def forget(self) -> None:
-        """Free what the helper has parsed."""
-        self.helper.tell(Request(forget=True))
+        """Free what the worker has parsed."""
+        self.worker.tell(Request(forget=True))
 
     def load(self, description: Compiled, optimized_program: bytes, serialized: bytes) -> Product:
         self._check_offloading(optimized_program)
@@ -82,12 +84,12 @@ class Job:
         load = functools.partial(self.loader.load, footprint, self._deserializer(serialized))
         return Product(load(), description, optimized_program, serialized, footprint, load)
 
-    def build_in_helper(self, is_wanted: IsWanted) -> Product | None:
+    def build_in_worker(self) -> Product | None:
         """None if the program compiles there, but the result cannot be brought here."""
         request, data = Request(build=True), b""
         while True:
             try:
-                report, optimized_program, serialized = self.helper.ask(request, data, is_wanted)
+                report, optimized, serialized = self.worker.ask(request, data, self.cancellations)
             except errors.Error as error:
                 raise self._refusal or error from None
             if not report.HasField("question"):
@@ -100,7 +102,7 @@ class Job:
         cause = report.not_portable
         if report.HasField("built"):
             try:
-                return self.load(report.built.description, optimized_program, serialized)
+                return self.load(report.built.description, optimized, serialized)
             except errors.ResourceExhausted:
                 raise
             except errors.Error as error:
@@ -111,9 +113,9 @@ class Job:
     def build_in_server(self, on_compile_again: Callable[[], None]) -> Product:
         """Nothing can stop this, and an abort in it ends the server."""
         self.forget()
-        client = self.backend.client
+        client, platform = self.backend.client, self.backend.platform
         build = functools.partial(_build, self.code, self.request, self.backend)
-        options = autotuning.avoiding_waits(self.options, self.backend.platform)
+        options = autotuning.avoiding_waits(self.options, platform)
         if is_provisional := options is not self.options:
             _log.info("compiling without autotuning, which would wait for a slow host callback")
         try:
@@ -126,8 +128,6 @@ class Job:
             serialized = building.serialize(built, client)
         except errors.Error:
             serialized = None
-
-        platform = self.backend.platform
 
         def compile_again() -> Instance:
             instance = build(autotuning.avoiding_waits(options, platform), _ask_nobody).instance
@@ -144,22 +144,20 @@ class Job:
             is_provisional,
         )
 
-    def _may_offload(self, facts: Facts) -> bool:
+    def _may_offload(self) -> bool:
         return self.backend.platform != "cpu" and (
-            facts.uses_host_memory or facts.has_partitioner_calls
+            self.facts.uses_host_memory or self.facts.has_partitioner_calls
         )
 
     def _check_offloading(self, optimized_program: bytes) -> None:
         """Only the compiled program shows this. It joins the facts, for the cache to check too."""
-        assert self._facts is not None
-        if self._may_offload(self._facts) and unwritten_memory.allocates_on_host(optimized_program):
-            self._facts.kernels.append("offloading of an array's slices to the host")
-            require_kernels(self.token, self._facts.kernels)
+        if self._may_offload() and unwritten_memory.allocates_on_host(optimized_program):
+            self.facts.kernels.append("offloading of an array's slices to the host")
+            require_kernels(self.token, self.facts.kernels)
 
     def _deserializer(self, serialized: bytes) -> Callable[[], Instance]:
-        assert self._facts is not None
-        building.import_handlers(self._facts.modules)
-        sites = list(map(callback_sites.from_wire, self._facts.callbacks))
+        building.import_handlers(self.facts.modules)
+        sites = list(map(callback_sites.from_wire, self.facts.callbacks))
         return functools.partial(
             building.load, serialized, sites, self.options, self.backend.client
         )
@@ -170,7 +168,7 @@ class Job:
         if question.step == Partitioning.STEP_PARTITION:
             try:
                 request = Request(read_body=self.request)
-                report, body, _ = self.helper.ask(request, body, self.is_wanted)
+                report, body, _ = self.worker.ask(request, body, self.cancellations)
                 require_kernels(self.token, report.facts.kernels)
                 building.import_handlers(report.facts.modules)
             except errors.Error as error:
