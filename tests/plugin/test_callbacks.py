@@ -176,8 +176,10 @@ def test_only_an_error_that_nobody_read_fails_the_exit(server, is_caught):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_callback_sees_the_context_and_settings_of_its_launch(kind):
     name, seen, go = contextvars.ContextVar("name", default="unset"), [], threading.Event()
+    started = threading.Event()
 
     def note(value):
+        started.set()
         go.wait()
         config = jax.config
         settings = config.jax_default_matmul_precision, config.jax_numpy_rank_promotion
@@ -190,6 +192,7 @@ def test_a_callback_sees_the_context_and_settings_of_its_launch(kind):
         jax.config.update("jax_numpy_rank_promotion", "raise")
         try:
             run(np.int32(1))
+            started.wait()
         finally:
             jax.config.update("jax_numpy_rank_promotion", "allow")
     go.set()

@@ -50,8 +50,15 @@ class Caller:
             if list(map(_value_of, self._options)) != self._values:
                 for option, value in zip(self._options, self._values, strict=True):
                     if option.value != value:
-                        stack.enter_context(option(value))
+                        stack.enter_context(option(value))  # which tells jaxlib too
+            # The program may change any option while the callback runs.
+            stack.callback(self._swap, self._swap(self._values))
             return self._context.copy().run(function)
+
+    def _swap(self, values: list[Any]) -> list[Any]:
+        """Give this thread its own value of each option, and return what it had."""
+        pairs = zip(self._options, values, strict=True)
+        return [option.swap_local(value) for option, value in pairs]
 
 
 def running() -> list[Caller]:
