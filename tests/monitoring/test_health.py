@@ -146,7 +146,13 @@ def test_other_http_requests_are_told_what_is_here(watched):
     assert fetch(watched.port, "/") == (404, "the pages are /healthz, /readyz and /metrics\n")
     assert fetch(watched.port, "/metrics", "POST")[0] == 405
     assert fetch(watched.port, "/healthz", "HEAD") == (200, "")
-    for request in (b"PRI * HTTP/2.0\r\n\r\n", b"GET /" + b"x" * web.MAX_HEAD_BYTES):
+    assert fetch(watched.port, "/readyz?verbose")[0] == 200
+    for request in (
+        b"PRI * HTTP/2.0\r\n\r\n",
+        b"GET /" + b"x" * web.MAX_HEAD_BYTES,
+        b"GET /healthz HTTP/1.0\r\nno header\r\n\r\n",
+        b"\x16\x03\x01",  # the start of TLS
+    ):
         with socket.create_connection(("127.0.0.1", watched.port), timeout=60) as connection:
             connection.sendall(request)
             assert connection.recv(100).startswith(b"HTTP/1.1 400 ")

@@ -1,7 +1,9 @@
 """The service grpc.health.v1.Health.
 
-grpcio's own servicer holds a worker until a call's request has come, which a stranger need never
-send. Here a call goes straight to the monitor's loop.
+grpcio-health-checking gives the messages, but its servicers cannot serve callers who show no token.
+One holds a session's worker until a call's request has come, and remembers every name that was ever
+watched. The other lets one watcher who does not read hold up every change of status. Both also need
+a status pushed to them, where ours is probed only when somebody asks.
 """
 
 from __future__ import annotations
@@ -20,8 +22,8 @@ from grpc_health.v1.health_pb2 import (  # type: ignore[import-untyped, unused-i
 
 from outboard_proto import rpc
 from outboard_proto.errors import Error, InvalidArgument, NotFound
-from outboard_server.monitoring import crowd
 from outboard_server.monitoring.health import Health
+from outboard_server.monitoring.limiter import REQUEST_SECONDS, ConcurrencyLimiter
 from outboard_server.transport.grpc_connection import GrpcConnection
 from outboard_server.transport.small_requests import decode_small
 
@@ -40,8 +42,9 @@ _NAMES = ("", rpc.SERVICE, "readiness", _LIVENESS)
 class HealthService:
     def __init__(self, health: Health, loop: asyncio.AbstractEventLoop) -> None:
         self._health, self._loop = health, loop
-        self._unheard = crowd.Crowd(MAX_UNHEARD)
-        self._checks, self._watches = crowd.Crowd(MAX_CHECKS), crowd.Crowd(MAX_WATCHES)
+        self._unheard = ConcurrencyLimiter(MAX_UNHEARD)
+        self._checks = ConcurrencyLimiter(MAX_CHECKS)
+        self._watches = ConcurrencyLimiter(MAX_WATCHES)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def handlers(self) -> grpc.GenericRpcHandler:
@@ -59,7 +62,7 @@ class HealthService:
 
         async def serve(call: _Call) -> None:
             try:
-                async with self._unheard.place(crowd.REQUEST_SECONDS):
+                async with self._unheard.slot(REQUEST_SECONDS):
                     name = await call.service_name()
                 await answer(call, name)
                 call.end(None, closes_session=False)
@@ -74,11 +77,11 @@ class HealthService:
     async def _check(self, call: _Call, name: str) -> None:
         if name not in _NAMES:
             raise NotFound(f"the services are {', '.join(map(repr, _NAMES))}")
-        async with self._checks.place(crowd.REQUEST_SECONDS):
+        async with self._checks.slot(REQUEST_SECONDS):
             await call.tell(await self._status(name))
 
     async def _watch(self, call: _Call, name: str) -> None:
-        async with self._watches.place(None):
+        async with self._watches.slot(None):
             told = None
             while True:
                 if told != (told := await self._status(name)):
@@ -95,7 +98,7 @@ class HealthService:
 
 
 class _Call(GrpcConnection):
-    """A link that a coroutine waits for, in place of a thread."""
+    """A connection that a coroutine waits for, in place of a thread."""
 
     def __init__(
         self, context: grpc.ServicerContext, respond: Any, loop: asyncio.AbstractEventLoop

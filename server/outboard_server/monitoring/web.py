@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import socket
 import time
 from http import HTTPStatus
 from typing import NamedTuple
 
+import h11
 from prometheus_client import CollectorRegistry, generate_latest
 
-from outboard_server.monitoring import crowd
 from outboard_server.monitoring.health import Health
+from outboard_server.monitoring.limiter import REQUEST_SECONDS, ConcurrencyLimiter
 
 MAX_CONNECTIONS = 128
 MAX_HEAD_BYTES = 16 << 10
+_READ_BYTES = 1024  # h11 checks its limit only between reads
 _REST_SECONDS = 0.1  # between scrapes, so that a flood of them costs the sessions little
-_REQUEST_LINE = re.compile(rb"([A-Z]+) (/[^ ?]*)(?:\?[^ ]*)? HTTP/1\.[01]\r\n")
 _TEXT = "text/plain; charset=utf-8"
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -27,52 +27,55 @@ class _Page(NamedTuple):
     body: bytes
     type: str = _TEXT
 
-    def head(self) -> bytes:
-        return (
-            f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\n"
-            f"Content-Type: {self.type}\r\n"
-            f"Content-Length: {len(self.body)}\r\n"
-            "Allow: GET, HEAD\r\n"
-            "Cache-Control: no-store\r\n"
-            "Connection: close\r\n\r\n"
-        ).encode()
+    def response(self) -> h11.Response:
+        headers = {
+            "Content-Type": self.type,
+            "Content-Length": str(len(self.body)),
+            "Allow": "GET, HEAD",
+            "Cache-Control": "no-store",
+            "Connection": "close",
+        }
+        return h11.Response(
+            status_code=self.status, reason=self.status.phrase, headers=list(headers.items())
+        )
 
 
 class Web:
     def __init__(self, health: Health, registry: CollectorRegistry) -> None:
         self._health, self._registry = health, registry
-        self._crowd = crowd.Crowd(MAX_CONNECTIONS)
+        self._connections = ConcurrencyLimiter(MAX_CONNECTIONS)
         self._scraping = asyncio.Lock()
         self._next_scrape: asyncio.Task[bytes] | None = None
         self._rested_at = 0.0
 
-    async def open(self, door: socket.socket) -> asyncio.Server:
-        return await asyncio.start_server(self._converse, sock=door, limit=MAX_HEAD_BYTES)
+    async def open(self, listener: socket.socket) -> asyncio.Server:
+        return await asyncio.start_server(self._converse, sock=listener)
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            async with self._crowd.place(crowd.REQUEST_SECONDS):
+            async with self._connections.slot(REQUEST_SECONDS):
                 writer.write(await self._answer(reader))
                 writer.close()
                 await writer.wait_closed()
         except Exception as error:
             writer.transport.abort()
-            if not isinstance(error, OSError | EOFError):  # timeouts are among these
+            if not isinstance(error, OSError):  # timeouts are among these
                 raise
 
     async def _answer(self, reader: asyncio.StreamReader) -> bytes:
-        try:
-            request = _REQUEST_LINE.match(await reader.readuntil(b"\r\n\r\n"))
-        except asyncio.LimitOverrunError:
-            request = None
+        connection = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        request = await _read_request(connection, reader)
         if request is None:
             rule = f"this port speaks HTTP/1, with up to {MAX_HEAD_BYTES:,} bytes of headers\n"
             page = _Page(HTTPStatus.BAD_REQUEST, rule.encode())
-        elif request[1] in (b"GET", b"HEAD"):
-            page = await self._page(request[2])
+        elif request.method in (b"GET", b"HEAD"):
+            page = await self._page(request.target.partition(b"?")[0])
         else:
             page = _Page(HTTPStatus.METHOD_NOT_ALLOWED, b"these pages can only be read\n")
-        return page.head() + (b"" if request and request[1] == b"HEAD" else page.body)
+        head = connection.send(page.response())
+        if request and request.method == b"HEAD":
+            return head
+        return head + connection.send(h11.Data(page.body))
 
     async def _page(self, path: bytes) -> _Page:
         if path == b"/metrics":
@@ -93,3 +96,15 @@ class Web:
             page = await asyncio.to_thread(generate_latest, self._registry)
             self._rested_at = time.monotonic() + _REST_SECONDS
             return page
+
+
+async def _read_request(
+    connection: h11.Connection, reader: asyncio.StreamReader
+) -> h11.Request | None:
+    """None if what comes is no request of HTTP/1."""
+    try:
+        while (event := connection.next_event()) is h11.NEED_DATA:
+            connection.receive_data(await reader.read(_READ_BYTES))
+    except h11.RemoteProtocolError:
+        return None
+    return event if isinstance(event, h11.Request) and event.http_version < b"2" else None

@@ -114,13 +114,13 @@ def _keep_running(
 
 def _open_http(place: Address) -> socket.socket:
     try:
-        door = listen_on_tcp(place, place.port)
+        listener = listen_on_tcp(place, place.port)
     except OSError as error:
         cause = error.strerror or error
         raise FailedPrecondition(f"cannot listen on {place} for --http: {cause}") from None
-    url = f"http://{dataclasses.replace(place, port=door.getsockname()[1])}"
+    url = f"http://{dataclasses.replace(place, port=listener.getsockname()[1])}"
     _log.info("health and metrics are on %s", url, extra={"event": "http", "url": url})
-    return door
+    return listener
 
 
 class _Child:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 REQUEST_SECONDS = 15
 
 
-class Crowd:
+class ConcurrencyLimiter:
     """A newcomer displaces the oldest, so that idlers cannot lock a real probe out."""
 
     def __init__(self, limit: int) -> None:
@@ -17,7 +17,7 @@ class Crowd:
         self._present: dict[asyncio.Timeout, None] = {}
 
     @contextlib.asynccontextmanager
-    async def place(self, seconds: float | None) -> AsyncIterator[None]:
+    async def slot(self, seconds: float | None) -> AsyncIterator[None]:
         """The block ends with TimeoutError if it is displaced, or its time is up."""
         if len(self._present) >= self._limit:
             del self._present[oldest := next(iter(self._present))]
