@@ -7,18 +7,18 @@ from pathlib import Path
 
 from outboard_proto import dtypes
 from outboard_server import graphs, ops
-from outboard_server.ops import attributes, bound, definition
+from outboard_server.ops import attributes, bound, definition, dtype_sets
 from outboard_server.ops.families import convolution, inspection
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/ops.md"
 
 DTYPE_SETS = {
-    "number": definition.NUMBER,
-    "real": definition.REAL,
-    "integer": definition.INTEGER,
-    "signed": definition.SIGNED,
-    "float": definition.FLOAT,
-    "complex": definition.COMPLEX,
+    "number": dtype_sets.NUMBER,
+    "real": dtype_sets.REAL,
+    "integer": dtype_sets.INTEGER,
+    "signed": dtype_sets.SIGNED,
+    "float": dtype_sets.FLOAT,
+    "complex": dtype_sets.COMPLEX,
 }
 
 INTRODUCTION = f"""\
@@ -93,7 +93,7 @@ LIMITS = {
 }
 
 
-def describe_dtypes(allowed: definition.DTypes) -> str:
+def describe_dtypes(allowed: dtype_sets.DTypes) -> str:
     left, names = set(allowed), []
     for name, members in DTYPE_SETS.items():
         if left.issuperset(members):

@@ -198,7 +198,7 @@ def test_a_kernel_with_too_few_results_is_not_called(client):
 
 
 def test_machine_code_is_not_a_program(client, through_jax):
-    cpu = jax.devices("cpu")[0]
+    cpu = jax.devices("client")[0]
     with jax.default_device(cpu):
         local = jax.jit(jnp.negative).lower(np.float32(1)).compile().runtime_executable()
     code = cpu.client.serialize_executable(local)

@@ -291,7 +291,7 @@ def test_on_an_accelerator_a_worker_checks_and_the_server_compiles(driver, monke
         assert driver.works(9)
 
 
-def test_workers_of_a_forked_fork_server_die_with_a_killed_server(tmp_path):
+def test_the_fork_server_and_its_workers_die_with_a_killed_server(tmp_path):
     code = f"""
         import os, pathlib, psutil
         from compiler.programs import plus

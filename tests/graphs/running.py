@@ -35,16 +35,16 @@ def compile_program(program):
 
 
 def execute(program, *arrays, state=None):
-    if program.draws:
-        arrays += (graphs.RandomStreams().take(program.draws) if state is None else state,)
+    if draws := program.optimized.draws:
+        arrays += (graphs.RandomStreams().take(draws) if state is None else state,)
     with jax.enable_x64(True):
         buffers = [jax.device_put(x, jax.devices("cpu")[0]) for x in arrays]
         results = [np.asarray(x) for x in compile_program(program).execute(buffers)]
-    if program.flags_spec:
-        assert spec_of(results[-1]) == program.flags_spec
-        if error := program.failure(results.pop()):
+    if program.reports:
+        assert spec_of(results[-1]) == TensorSpec([sum(r.nbytes for r in program.reports)], "uint8")
+        if error := graphs.checks.decode(program.reports, results.pop()):
             raise error
-    assert tuple(map(spec_of, results)) == program.output_specs
+    assert tuple(map(spec_of, results)) == program.optimized.output_specs
     return results
 
 

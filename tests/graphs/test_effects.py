@@ -78,8 +78,8 @@ def test_only_programs_with_checks_have_flags():
     def divide(t, x):
         return t.FloorDiv(x, x)
 
-    assert lower(trace(divide, ANY), X).flags_spec is None
-    assert lower(trace(divide, INTEGERS), i32([1])).flags_spec == TensorSpec([1], "uint8")
+    assert lower(trace(divide, ANY), X).reports == ()
+    assert [each.nbytes for each in lower(trace(divide, INTEGERS), i32([1])).reports] == [1]
 
 
 @pytest.mark.parametrize("inline", [True, False])

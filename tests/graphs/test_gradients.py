@@ -10,7 +10,7 @@ from op_cases import CASES, ROW, X, Z, i32
 from outboard_proto.errors import InvalidArgument
 from outboard_proto.shapes import TensorSpec
 from outboard_server import graphs
-from outboard_server.ops.definition import INEXACT
+from outboard_server.ops.dtype_sets import INEXACT
 
 ANY, SCALAR = TensorSpec(None), TensorSpec([])
 ONE, THREE = np.float32(1), np.float32(3)

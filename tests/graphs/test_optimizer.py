@@ -100,7 +100,7 @@ def test_debug_stripper_reaches_into_calls():
     with pytest.raises(InvalidArgument, match="assertion failed"):
         run(calling(plain), ODD)
     for graph in (stripped, calling(stripped), calling(plain, debug_stripper=True)):
-        assert lower(graph, ODD).flags_spec is None
+        assert lower(graph, ODD).reports == ()
         np.testing.assert_array_equal(run(graph, ODD)[0], ODD)
 
 

@@ -13,7 +13,7 @@ from op_cases import CASES, REFUSALS, assert_matches, case_of
 from ops import variations
 from outboard_proto.errors import InvalidArgument
 from outboard_server import graphs, ops
-from outboard_server.ops.definition import INEXACT
+from outboard_server.ops.dtype_sets import INEXACT
 
 pytestmark = pytest.mark.tensorflow
 

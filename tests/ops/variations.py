@@ -7,7 +7,7 @@ import numpy as np
 
 from op_cases import CASES, Case
 from outboard_server import ops
-from outboard_server.ops.definition import STANDARD
+from outboard_server.ops.dtype_sets import STANDARD
 
 
 def of_dtypes(name):

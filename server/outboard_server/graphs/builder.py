@@ -12,7 +12,8 @@ from outboard_server.graphs.graph import Action, Call, Gradient, Graph, Node, Se
 from outboard_server.graphs.inference import infer, shaped_name
 from outboard_server.graphs.options import Options
 from outboard_server.ops import BoundOp, Fact
-from outboard_server.ops.definition import INEXACT, Trait
+from outboard_server.ops.definition import Trait
+from outboard_server.ops.dtype_sets import INEXACT
 
 MAX_SIZE = 100_000
 """Nodes, with every call inlined. A gradient counts as three times its function, and a node counts
@@ -103,7 +104,7 @@ class Builder:
         if isinstance(forward.action, Call):
             graph = forward.action.graph
         else:
-            graph = _single(forward.action, [self.spec(i) for i in forward.inputs])
+            graph = single_op(forward.action, [self.spec(i) for i in forward.inputs])
         action = _gradient(graph, tuple(cotangents), inputs)
         results = self._add(action, [*forward.inputs, *cotangents.values()], forward.draws)
         return tuple(map(dict(zip(action.inputs, results, strict=True)).get, inputs))
@@ -147,21 +148,17 @@ class Vjp(NamedTuple):
     """The positions that its outputs are the gradients of. The others are unconnected."""
 
 
-def single_op(op: BoundOp, specs: Sequence[TensorSpec]) -> Graph:
-    """The graph of one eager op."""
-    return _single(op, specs)
-
-
 def vjp(graph: Graph, outputs: Sequence[int], inputs: Sequence[int]) -> Vjp:
     """Differentiate the outputs at some positions with respect to the parameters at others."""
     action = _gradient(graph, outputs, inputs)
     specs = [*graph.parameter_specs, *(graph.specs[graph.outputs[i]] for i in outputs)]
-    return Vjp(_single(action, specs, graph.options), action.inputs)
+    return Vjp(single_op(action, specs, graph.options), action.inputs)
 
 
-def _single(
+def single_op(
     action: Action, specs: Sequence[TensorSpec], options: Options = _DEFAULT_OPTIONS
 ) -> Graph:
+    """The graph of one node, such as an eager op."""
     builder = Builder()
     parameters = [builder.add_parameter(spec) for spec in specs]
     return builder.finish(builder._add(action, parameters), options)

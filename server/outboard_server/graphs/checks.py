@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from outboard_proto.errors import Error, InvalidArgument
 from outboard_proto.shapes import TensorSpec
-from outboard_server.ops.definition import BOOL, COMPLEX, Array, Check
+from outboard_server.ops.definition import Array, Check
+from outboard_server.ops.dtype_sets import BOOL, COMPLEX
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,8 @@ from typing import TypeAlias
 from outboard_proto.shapes import TensorSpec
 from outboard_server.graphs.options import Options
 from outboard_server.ops import BoundOp, Constant
-from outboard_server.ops.definition import INEXACT, Trait
+from outboard_server.ops.definition import Trait
+from outboard_server.ops.dtype_sets import INEXACT
 
 Seed: TypeAlias = tuple[int, int]
 

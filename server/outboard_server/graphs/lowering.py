@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from outboard_proto.errors import Error, Internal, InvalidArgument
+from outboard_proto.errors import Internal, InvalidArgument
 from outboard_proto.shapes import TensorSpec
 from outboard_server.graphs import checks
-from outboard_server.graphs.graph import Call, Gradient, Graph, Node, Seed
+from outboard_server.graphs.graph import Call, Gradient, Graph, Node
 from outboard_server.graphs.inference import check_arguments
 from outboard_server.graphs.optimizer import optimize
 from outboard_server.ops import BoundOp, Fact
@@ -32,14 +32,11 @@ class Program:
     """A module for XLA, and how to call it.
 
     It takes every argument of the graph, static and unused ones too, and then the random state if
-    there are `draws`. It returns the graph's outputs, and then the flags if it has a `flags_spec`.
+    the graph draws. It returns the graph's outputs, and then the flags if there are `reports`.
     """
 
     exported: jax.export.Exported
     compiler_options: Mapping[str, str]
-    output_specs: tuple[TensorSpec, ...]
-    draws: tuple[Seed, ...]
-    """What to ask of `RandomStreams.take`."""
     reports: tuple[checks.Report, ...]
     optimized: Graph
     """The graph that the module was made from; `str` lists it."""
@@ -48,15 +45,6 @@ class Program:
     def module(self) -> bytes:
         """StableHLO, as a portable artifact."""
         return self.exported.mlir_module_serialized
-
-    @property
-    def flags_spec(self) -> TensorSpec | None:
-        size = sum(report.nbytes for report in self.reports)
-        return TensorSpec([size], np.uint8) if size else None
-
-    def failure(self, flags: NDArray[Any]) -> Error | None:
-        """The error that a run's flags stand for. If there is one, its outputs mean nothing."""
-        return checks.decode(self.reports, flags)
 
 
 def lower(
@@ -89,14 +77,7 @@ def lower(
         exported = jax.export.export(jax.jit(program, keep_unused=True), platforms=[platform])(
             *avals
         )
-    return Program(
-        exported=exported,
-        compiler_options=graph.options.for_xla(),
-        output_specs=optimized.output_specs,
-        draws=graph.draws,
-        reports=tuple(tracer.reports),
-        optimized=optimized,
-    )
+    return Program(exported, graph.options.for_xla(), tuple(tracer.reports), optimized)
 
 
 class _Tracer:

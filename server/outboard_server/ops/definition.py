@@ -18,36 +18,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from outboard_proto import dtypes
 from outboard_proto.dtypes import DType
 from outboard_proto.shapes import Shape, TensorSpec
 from outboard_server.ops.attributes import REQUIRED, Attribute, Kind
+from outboard_server.ops.dtype_sets import ANY, INT64, INTEGER, STANDARD, DTypes
 
 Array: TypeAlias = Any
 """A JAX tracer, or a NumPy array while an op is evaluated on the host."""
 
-DTypes: TypeAlias = tuple[DType, ...]
 Rule: TypeAlias = Callable[..., Any]
 Lower: TypeAlias = Callable[..., Any]
-
-
-def named_dtypes(names: str) -> DTypes:
-    return tuple(map(dtypes.parse, names.split()))
-
-
-BOOL = named_dtypes("bool")
-SIGNED = named_dtypes("int8 int16 int32 int64")
-INTEGER = SIGNED + named_dtypes("uint8 uint16 uint32 uint64")
-INDEX = named_dtypes("int32 int64")
-FLOAT = named_dtypes("float16 bfloat16 float32 float64")
-COMPLEX = named_dtypes("complex64 complex128")
-COMPLEX_PARTS = named_dtypes("float32 float64")
-INEXACT = FLOAT + COMPLEX
-REAL = INTEGER + FLOAT
-NUMBER = REAL + COMPLEX
-STANDARD = BOOL + NUMBER
-ANY: DTypes = ()
-INT32, INT64 = INDEX
 
 
 @dataclass(frozen=True, slots=True)

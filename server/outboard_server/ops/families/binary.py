@@ -14,6 +14,16 @@ from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import OPTIONAL, Attribute, Kind
 from outboard_server.ops.definition import (
+    Array,
+    Family,
+    Input,
+    Lower,
+    Lowering,
+    Operands,
+    Trait,
+    tensors,
+)
+from outboard_server.ops.dtype_sets import (
     BOOL,
     COMPLEX,
     COMPLEX_PARTS,
@@ -25,15 +35,7 @@ from outboard_server.ops.definition import (
     REAL,
     SIGNED,
     STANDARD,
-    Array,
     DTypes,
-    Family,
-    Input,
-    Lower,
-    Lowering,
-    Operands,
-    Trait,
-    tensors,
 )
 
 family = Family("Elementwise, several inputs")

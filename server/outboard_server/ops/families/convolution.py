@@ -13,16 +13,8 @@ from jax import lax
 from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import Attribute, Kind
-from outboard_server.ops.definition import (
-    FLOAT,
-    REAL,
-    Array,
-    Family,
-    Lowering,
-    Operands,
-    Trait,
-    flag,
-)
+from outboard_server.ops.definition import Array, Family, Lowering, Operands, Trait, flag
+from outboard_server.ops.dtype_sets import FLOAT, REAL
 from outboard_server.ops.families.products import PRECISION
 from outboard_server.ops.families.reductions import extreme
 

@@ -12,10 +12,6 @@ from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import OPTIONAL, Attribute, Kind
 from outboard_server.ops.definition import (
-    FLOAT,
-    INTEGER,
-    SIGNED,
-    STANDARD,
     Array,
     Family,
     Input,
@@ -25,6 +21,7 @@ from outboard_server.ops.definition import (
     Trait,
     static,
 )
+from outboard_server.ops.dtype_sets import FLOAT, INTEGER, SIGNED, STANDARD
 
 family = Family("Constants, fills and ranges")
 

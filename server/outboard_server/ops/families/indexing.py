@@ -12,22 +12,16 @@ from outboard_proto import shapes
 from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import Attribute, Kind
-from outboard_server.ops.definition import (
+from outboard_server.ops.definition import Array, Family, Input, Lowering, Operands, Trait, static
+from outboard_server.ops.dtype_sets import (
     BOOL,
     INDEX,
     INT64,
     NUMBER,
     REAL,
     STANDARD,
-    Array,
     DTypes,
-    Family,
-    Input,
-    Lowering,
-    Operands,
-    Trait,
     named_dtypes,
-    static,
 )
 
 family = Family("Gather and scatter")

@@ -11,20 +11,8 @@ from outboard_proto import shapes
 from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import Attribute, Kind
-from outboard_server.ops.definition import (
-    ANY,
-    BOOL,
-    FLOAT,
-    INDEX,
-    INT32,
-    STANDARD,
-    Array,
-    Family,
-    Input,
-    Lowering,
-    Operands,
-    Trait,
-)
+from outboard_server.ops.definition import Array, Family, Input, Lowering, Operands, Trait
+from outboard_server.ops.dtype_sets import ANY, BOOL, FLOAT, INDEX, INT32, STANDARD
 
 family = Family("Shapes, checks and identities")
 

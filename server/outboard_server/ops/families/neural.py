@@ -10,19 +10,8 @@ import jax.numpy as jnp
 from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import Attribute, Kind
-from outboard_server.ops.definition import (
-    FLOAT,
-    INDEX,
-    NUMBER,
-    REAL,
-    Array,
-    DTypes,
-    Family,
-    Input,
-    Lowering,
-    Operands,
-    Trait,
-)
+from outboard_server.ops.definition import Array, Family, Input, Lowering, Operands, Trait
+from outboard_server.ops.dtype_sets import FLOAT, INDEX, NUMBER, REAL, DTypes
 
 family = Family("Activations and losses")
 

@@ -11,17 +11,8 @@ from outboard_proto.errors import InvalidArgument
 from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import Attribute, Kind
-from outboard_server.ops.definition import (
-    INDEX,
-    INEXACT,
-    Array,
-    Family,
-    Lowering,
-    Operands,
-    Trait,
-    flag,
-    tensors,
-)
+from outboard_server.ops.definition import Array, Family, Lowering, Operands, Trait, flag, tensors
+from outboard_server.ops.dtype_sets import INDEX, INEXACT
 
 family = Family("Matrix products")
 

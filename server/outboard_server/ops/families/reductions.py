@@ -15,16 +15,7 @@ from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import OPTIONAL, Attribute, Kind
 from outboard_server.ops.definition import (
-    BOOL,
-    INDEX,
-    INT32,
-    INT64,
-    INTEGER,
-    NUMBER,
-    REAL,
-    SIGNED,
     Array,
-    DTypes,
     Family,
     Lower,
     Lowering,
@@ -33,6 +24,17 @@ from outboard_server.ops.definition import (
     flag,
     static,
     static_ints,
+)
+from outboard_server.ops.dtype_sets import (
+    BOOL,
+    INDEX,
+    INT32,
+    INT64,
+    INTEGER,
+    NUMBER,
+    REAL,
+    SIGNED,
+    DTypes,
 )
 
 family = Family("Reductions and sorting")

@@ -11,17 +11,8 @@ import numpy as np
 from outboard_proto.shapes import PartialShape, TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import Attribute, Kind
-from outboard_server.ops.definition import (
-    FLOAT,
-    INDEX,
-    INT64,
-    Array,
-    Family,
-    Lowering,
-    Operands,
-    Trait,
-    static,
-)
+from outboard_server.ops.definition import Array, Family, Lowering, Operands, Trait, static
+from outboard_server.ops.dtype_sets import FLOAT, INDEX, INT64
 
 family = Family("Random")
 

@@ -10,7 +10,8 @@ from jax import lax
 from outboard_proto.shapes import TensorSpec
 from outboard_server.ops import rules
 from outboard_server.ops.attributes import OPTIONAL, Attribute, Kind
-from outboard_server.ops.definition import (
+from outboard_server.ops.definition import Array, Family, Lowering, Operands, Trait
+from outboard_server.ops.dtype_sets import (
     BOOL,
     COMPLEX,
     COMPLEX_PARTS,
@@ -21,12 +22,7 @@ from outboard_server.ops.definition import (
     REAL,
     SIGNED,
     STANDARD,
-    Array,
     DTypes,
-    Family,
-    Lowering,
-    Operands,
-    Trait,
     named_dtypes,
 )
 
