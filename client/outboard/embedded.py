@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 
 from outboard_proto import errors
@@ -16,6 +17,7 @@ _PUBLIC = {
     f"OUTBOARD_{name}"
     for name in ("ADDRESS_FILE", "ADVERTISE", "TLS", "TLS_CERT", "TLS_KEY", "TLS_CLIENT_CA")
 }
+_servers: weakref.WeakSet[EmbeddedServer] = weakref.WeakSet()
 
 
 class EmbeddedServer:
@@ -35,6 +37,7 @@ class EmbeddedServer:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the program
             )
+        _servers.add(self)
         try:
             with self._lifeline.makefile() as lines:
                 self.address = lines.readline().strip()
@@ -52,3 +55,16 @@ class EmbeddedServer:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+    def disown(self) -> None:
+        """In a forked child, which must neither keep the server alive nor stop it."""
+        self._lifeline.close()
+        self._process.returncode = 0
+
+
+def _disown_servers() -> None:
+    for server in _servers:
+        server.disown()
+
+
+os.register_at_fork(after_in_child=_disown_servers)

@@ -1,4 +1,4 @@
-"""Timing a session's link: small ops, and transfers each way."""
+"""Timing a session's connection: small ops, and transfers each way."""
 
 from __future__ import annotations
 

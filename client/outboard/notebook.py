@@ -14,7 +14,7 @@ def use(address: str) -> None:
     """
     if not isinstance(address, str):
         raise InvalidArgument(f"outboard.use needs an address, not {type(address).__name__}")
-    from outboard.plugin import check_jaxlib
+    from outboard.plugin.loading import check_jaxlib
 
     check_jaxlib()
     from outboard.plugin import backend

@@ -19,8 +19,9 @@ _MIXED_LIST = (
     "the address runs into another; write outboard://TOKEN@HOST:PORT,HOST:PORT?OPTION, or put "
     "commas between whole addresses that each start with outboard://"
 )
-# What editors, chat programs and mail put around a line: spaces, invisible marks and quotes.
-PADDING = " \t\r\n\ufeff\u00a0\u200b\u200e\u202f\u3000\"'`<>\u2018\u2019\u201c\u201d"
+SPACES = " \t\r\n\v\f\ufeff\u00a0\u200b\u200e\u202f\u3000"
+"""With the invisible marks that editors, chat programs and mail put around a line."""
+PADDING = SPACES + "\"'`<>\u2018\u2019\u201c\u201d"
 _NEXT_ADDRESS = re.compile(f"(?<=[,{PADDING}])(?=outboard://)", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"(?:export +)?OUTBOARD_\w+ *=")
 _ADDRESS_IN_TOKEN = re.compile(r"://|:[0-9]+/?[,;?]")

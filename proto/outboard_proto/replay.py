@@ -80,7 +80,7 @@ class Acks:
         self._unreported = 0
 
     def add(self, frame: RawFrame) -> bool:
-        """Whether a report is due, even if there is no batch for it to ride on."""
+        """Whether a report is due, even if there is no batch to send it with."""
         self.count += 1
         self._unreported += len(frame) + FRAME_OVERHEAD
         return self._unreported >= self._every

@@ -250,3 +250,8 @@ def test_a_goodbye_needs_no_new_connection_or_challenge(server):
         with outboard.connect(proxy.address) as session:
             proxy.refuse()
         eventually(lambda: server.session(session.id) is None)
+
+
+def test_a_server_that_lacks_a_newer_method_is_to_be_upgraded(server):
+    with pytest.raises(errors.Unimplemented, match="too old for this command; upgrade it"):
+        server.call("FromALaterRelease", StatusRequest(), ServerStatus)

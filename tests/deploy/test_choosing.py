@@ -13,6 +13,7 @@ import pytest
 
 import outboard
 import remote_jax
+from outboard.cli.status import status as show_status
 from outboard.wire import channel, choosing, endpoint
 from outboard.wire.routes import open_sockets
 from outboard_proto import errors
@@ -242,3 +243,10 @@ def test_swapped_arrays_take_room_and_ties_go_to_fewer_sessions_or_to_chance(mon
     }
     monkeypatch.setattr(choosing, "survey", lambda _: outcomes)
     assert {choosing.roomiest(list(outcomes)) for _ in range(100)} == {"this", "that"}
+
+
+def test_status_resolves_its_address_once(pair, monkeypatch):
+    asked = []
+    monkeypatch.setattr(endpoint, "look_up", lambda place: asked.append(place) or [HOSTS[0]])
+    show_status(at(pair[0], "one.test"))
+    assert len(asked) == 1

@@ -139,3 +139,18 @@ def test_a_loop_that_never_fetches_cannot_pile_up_its_batches(s, server, monkeyp
         train(batch)
     assert server.session(s.id).bytes_in_use <= 10 * batch.nbytes
     assert float(total) == pytest.approx(60)
+
+
+def test_a_forked_child_leaves_an_embedded_server_alone_and_exits_in_silence():
+    code = """
+        import os, sys, warnings, outboard
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        s = outboard.connect()
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        print(s.tensor(3).numpy())
+        s.close()
+    """
+    result = run_python(code, PYTHONDEVMODE="1")
+    assert (result.stdout, result.stderr) == ("3\n", "")

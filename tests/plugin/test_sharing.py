@@ -1,6 +1,9 @@
 """Several programs on one server."""
 
+import time
+
 import jax
+import numpy as np
 
 from outboard.wire.window import COMMAND_BYTES, WINDOW_BYTES
 from processes import device_process
@@ -48,61 +51,63 @@ def test_clients_keep_their_own_arrays_and_any_exit_frees_them(own_server):
     assert own_server.status().bytes_in_use == 0
 
 
-def test_device_time_counts_work_and_not_idleness(remote, server):
+def test_device_time_counts_work_and_neither_idleness_nor_others_work(remote, server):
     def seconds():
         return server.session(remote.welcome.session_id).device_seconds
 
+    def work():
+        """The seconds that it added, and the longest that it can have taken."""
+        before, began = seconds(), time.monotonic()
+        loop(x).block_until_ready()
+        eventually(lambda: before < seconds() == seconds())
+        return seconds() - before, time.monotonic() - began
+
+    x = jax.device_put(np.ones((256, 256), np.float32))
     loop = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: jax.numpy.sin(x @ x), x))
-    x = jax.numpy.ones((256, 256)).block_until_ready()
-    eventually(lambda: seconds() == seconds())
-    before = seconds()
-    loop(x).block_until_ready()
-    eventually(lambda: before < seconds() == seconds())
+    work()
+    idle_from = seconds()
+    server.run(STEP.format(padding="", factor=3))
+    assert seconds() == idle_from
+    added, at_most = work()
+    assert 0 < added <= at_most
 
 
-def test_a_long_compile_holds_up_no_other_client(own_server):
-    slow = """
-        import jax, jax.numpy as jnp
-        def chain(x):
-            for index in range(1500):
-                x = jnp.sort(jnp.sin(x) + index)
-            return x
-        lowered = jax.jit(chain).lower(jax.ShapeDtypeStruct((8,), "float32"))
-        print("compiling")
-        lowered.compile()
-    """
-    quick = """
-        import jax, numpy as np
-        jax.devices()
-        input("ready\\n")
-        print(sum(int(jax.jit(lambda x: x + n)(np.int32(1))) for n in range(5)))
-    """
-    with own_server.start(quick) as other:
-        assert other.stdout.readline() == "ready\n"
-        with own_server.start(slow) as compiler:
-            assert compiler.stdout.readline() == "compiling\n"
-            assert other.communicate("\n")[0] == "15\n"
-            assert own_server.status().compilations == 5
-            assert compiler.poll() is None
+def test_a_long_compile_holds_up_no_other_client(four_remote, four_device_server):
+    """The partitioner calls back from inside the compile, which lasts until the other is done."""
+    printed = []
+
+    def meanwhile(_):
+        printed.append(four_device_server.run(STEP.format(padding="", factor=7919)))
+
+    mesh = jax.sharding.Mesh(jax.devices(), "a")
+    x = jax.device_put(np.arange(8), jax.NamedSharding(mesh, jax.P("a")))
+    program = jax.jit(lambda x: jax.debug.inspect_array_sharding(x * 2, callback=meanwhile))
+    lowered = program.lower(x)
+    assert not printed
+    lowered.compile()
+    assert printed == ["23758.0 True\n"]
 
 
 def test_dispatch_does_not_wait_for_the_server_but_is_bounded(own_server):
     code = """
-        import itertools, threading, time, jax, numpy as np
+        import jax, numpy as np
+        from outboard.plugin import backend
         step = jax.jit(lambda x: x + 1)
         x = step(np.float32(0)).block_until_ready()
         step(x).block_until_ready()
+        window = backend.server.client.stream.window
         def run_ahead(work, count):
+            def report(limit=None):
+                del window._wait_for_room
+                print(len(done), flush=True)
+                if limit:
+                    window._wait_for_room(limit)
             input("ready\\n")
-            done = []
-            thread = threading.Thread(target=lambda: [done.append(work()) for _ in range(count)])
-            thread.start()
-            seen = 0
-            while not done or seen < len(done):
-                seen = len(done)
-                time.sleep(0.5)
-            print(seen)
-            thread.join()
+            done, window._wait_for_room = [], report
+            for _ in range(count):
+                done.append(work())
+            if "_wait_for_room" in vars(window):
+                report()
             print(np.asarray(done[-1]).max())
         run_ahead(lambda: step(x), 10_000)
         run_ahead(lambda: jax.device_put(np.full(1 << 20, 7, np.uint8)), 200)

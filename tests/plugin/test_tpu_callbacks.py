@@ -125,7 +125,7 @@ class Host:
         finally:
             self.writer.join()
             assert self.freed == [0, 1]
-            assert not channels._lent and not channels._streams
+            assert not channels._pinned and not channels._streams
 
 
 def test_arguments_go_to_send_callbacks_and_results_come_from_streams():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from outboard.publishing import requests
-from outboard.wire.credit import Credit, PythonPurse
+from outboard.wire.lease import MemoryLease, PythonBalance
 from outboard_proto import errors
 from outboard_proto.v1.operations_pb2 import Access
 from outboard_proto.v1.outboard_pb2 import Command
@@ -50,7 +50,7 @@ class _Client(RawClient):
     def __init__(self, address, asks_for_credit):
         super().__init__(address)
         self.address = address
-        self.credit = Credit(self.stream, PythonPurse()) if asks_for_credit else None
+        self.credit = MemoryLease(self.stream, PythonBalance()) if asks_for_credit else None
         if not asks_for_credit:
             self.ask(reserve={"surrender": True})
         self.fetches = []

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from outboard.cli.options import AddressOption, JsonOption, channel_to, chosen_server
 from outboard.cli.output import Row, open_console, print_json, table
-from outboard.cli.quantities import duration_option, format_milliseconds, size_option
+from outboard.cli.quantities import duration_option, size_option
 from outboard.cli.text import printable
+from outboard.formatting import format_milliseconds
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 

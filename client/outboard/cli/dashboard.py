@@ -9,7 +9,8 @@ from rich.text import Text
 
 from outboard.cli.output import Row, table
 from outboard.cli.quantities import format_duration
-from outboard.cli.text import counted, printable
+from outboard.cli.text import printable
+from outboard.formatting import counted
 from outboard_proto.addresses import Address
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.status_pb2 import PoolStatus, ServerStatus, SessionStatus, TokenStatus

@@ -14,7 +14,8 @@ from rich.text import Text
 from outboard.cli.options import AddressOption, JsonOption
 from outboard.cli.output import open_console, print_json
 from outboard.cli.quantities import duration_option
-from outboard.cli.text import counted, printable
+from outboard.cli.text import printable
+from outboard.formatting import counted
 
 if TYPE_CHECKING:
     from outboard.doctor.findings import Finding

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outboard.wire import endpoint
-from outboard_proto import discovery, errors
 from outboard_proto.addresses import Address
 
 if TYPE_CHECKING:
@@ -58,20 +57,12 @@ AddressOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
-def channel_to(address: str | None) -> contextlib.closing[Channel]:
+def channel_to(address: Address | str | None) -> contextlib.closing[Channel]:
     from outboard.wire.channel import Channel  # `serve` must be the first to import gRPC
 
-    return contextlib.closing(Channel(chosen_server(address)))
+    server = address if isinstance(address, Address) else chosen_server(address)
+    return contextlib.closing(Channel(server))
 
 
 def chosen_server(address: str | None) -> Address:
-    if address and address.strip():
-        return endpoint.sole_server(address)
-    servers = discovery.running_servers()
-    if not servers:
-        raise errors.NotFound("you have no server running on this machine; set OUTBOARD_ADDRESS")
-    if len(servers) > 1:
-        raise errors.InvalidArgument(
-            f"you have servers at {' and '.join(map(str, servers))}; choose one with --address"
-        )
-    return servers[0]
+    return endpoint.sole_server(address) if address and address.strip() else endpoint.own_server()

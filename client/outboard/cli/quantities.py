@@ -120,10 +120,6 @@ def format_duration(seconds: float) -> str:
     return f"{int(seconds / _SECONDS[unit])}{unit}"
 
 
-def format_milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.2f} ms"
-
-
 def size_option(variable: str | None, help: str, default: str) -> Any:
     return _option(parse_size, "SIZE", variable, help, default)
 

@@ -19,10 +19,11 @@ from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 
 def status(address: AddressOption = None, as_json: JsonOption = False) -> None:
     """Show a server's devices, and who uses them. An address of several shows each."""
-    if address and address.strip() and not as_json and len(found := endpoint.servers(address)) > 1:
+    found = endpoint.servers(address) if address and address.strip() and not as_json else []
+    if len(found) > 1:
         _show_each(found)
         return
-    with channel_to(address) as channel:
+    with channel_to(found[0] if found else address) as channel:
         report = channel.call("Status", StatusRequest(), ServerStatus)
     if as_json:
         print_json(as_dict(report))

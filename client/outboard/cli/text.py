@@ -17,7 +17,3 @@ def sendable(argument: str, what: str) -> str:
     except UnicodeEncodeError:
         raise InvalidArgument(f"{what} is not valid UTF-8") from None
     return argument.strip()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

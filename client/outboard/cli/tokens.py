@@ -13,7 +13,8 @@ import typer
 from outboard.cli.options import AddressOption, JsonOption, channel_to
 from outboard.cli.output import Row, as_dict, open_console, print_json, table
 from outboard.cli.quantities import size_option
-from outboard.cli.text import counted, printable, sendable
+from outboard.cli.text import printable, sendable
+from outboard.formatting import counted
 from outboard_proto.errors import InvalidArgument
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.admin_pb2 import (

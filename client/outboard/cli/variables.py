@@ -9,7 +9,8 @@ import typer
 
 from outboard.cli.options import AddressOption, JsonOption, channel_to, chosen_server
 from outboard.cli.output import Row, open_console, print_json, table
-from outboard.cli.text import counted, printable, sendable
+from outboard.cli.text import printable, sendable
+from outboard.formatting import counted
 from outboard_proto.errors import NotFound
 from outboard_proto.sizes import format_size
 from outboard_proto.v1.admin_pb2 import TransferVariablesRequest, TransferVariablesResponse

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from outboard.cli.options import chosen_server
 from outboard.doctor.findings import Finding, Verdict
 from outboard.wire import choosing, endpoint
 from outboard_proto import errors
@@ -54,7 +53,7 @@ class Addressee:
 
     def _find_own(self) -> Finding:
         try:
-            self.chosen = chosen_server(None)
+            self.chosen = endpoint.own_server()
         except errors.NotFound as error:
             fix = "Start `outboard serve` here, or ask a server's owner for an address"
             return Finding(str(error), Verdict.FAILED, fix)

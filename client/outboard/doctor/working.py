@@ -1,4 +1,4 @@
-"""Checks that use a server as programs do: its lanes, its devices, and JAX."""
+"""Checks that use a server as programs do: its transports, its devices, and JAX."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ import time
 import numpy as np
 
 from outboard import measuring
-from outboard.cli.quantities import format_milliseconds
-from outboard.cli.text import counted
 from outboard.doctor.findings import Check, Finding, Verdict
 from outboard.doctor.installation import version_of
 from outboard.doctor.reaching import Approach
 from outboard.eager.session import Session
+from outboard.formatting import counted, format_milliseconds
 from outboard.wire import endpoint, transport_dialing
 from outboard.wire.connection import ConnectionEnded
 from outboard.wire.naming import session_name
@@ -41,7 +40,7 @@ class Workout:
 
     def checks(self) -> list[Check]:
         return [
-            Check("lane", self._lane),
+            Check("lane", self._transport),
             Check("ops", self._ops, _BUSY),
             Check("latency", self._latency, _BUSY, is_vital=False),
             Check("jax", self._through_jax, _TRIAL, needs=("install", "plugin", "versions")),
@@ -53,10 +52,10 @@ class Workout:
         if self._session is not None:
             self._session.close()
 
-    def _lane(self) -> Finding:
+    def _transport(self) -> Finding:
         self._session = Session(self._address)
         wanted = endpoint.transport()
-        expected, obstacles = self._best_lane() if wanted == "auto" else (wanted, {})
+        expected, obstacles = self._best_transport() if wanted == "auto" else (wanted, {})
         deadline = time.monotonic() + transport_dialing.SECONDS  # a session moves in the background
         while (taken := self._own_status().transport) != expected and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -70,7 +69,7 @@ class Workout:
         notes = [f"not {name}: {cause}" for name, cause in obstacles.items()]
         return Finding(f"{taken}, {why}", facts=facts, notes=notes)
 
-    def _best_lane(self) -> tuple[str, dict[str, str]]:
+    def _best_transport(self) -> tuple[str, dict[str, str]]:
         """And what stands in the way of each better one. It takes a session of its own."""
         channel, obstacles = self._approach.channel, {}
         hello = Hello(protocol_version=versions.PROTOCOL, name=session_name())

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from outboard.wire.credit import Credit, PythonPurse
+from outboard.wire.lease import MemoryLease, PythonBalance
 from outboard.wire.receivers import Answer
 from outboard_proto.errors import Error, ResourceExhausted
 from outboard_proto.v1.outboard_pb2 import Command
@@ -22,12 +22,12 @@ class Quota:
 
     def __init__(self, stream: CommandStream) -> None:
         self._stream = stream
-        self._credit = Credit(stream, PythonPurse())
+        self._lease = MemoryLease(stream, PythonBalance())
         self._memories = {each.id: at for at, each in enumerate(stream.welcome.platform.devices)}
         self._costs: dict[Hashable, tuple[int, int]] = {}
 
     def spend(self, device: int, added: int, scratch: int = 0) -> None:
-        self._credit.spend(added, added + scratch, memory=self._memories[device])
+        self._lease.spend(added, added + scratch, memory=self._memories[device])
 
     def send_run(
         self,
@@ -55,7 +55,7 @@ class Quota:
         if len(self._costs) >= _MAX_COSTS:
             self._costs.clear()
         self._costs[kind] = report.bytes_added, report.bytes_at_peak - report.bytes_added
-        self._credit.deduct(report.bytes_added)
+        self._lease.deduct(report.bytes_added)
         with contextlib.suppress(Error):
             for lesson in lessons:
                 lesson.wait()

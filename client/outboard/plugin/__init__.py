@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from outboard import _check_system
+from outboard.plugin.loading import check_jaxlib, load_failure
 
 
 def initialize() -> None:
@@ -35,21 +36,6 @@ def _use_configured_server() -> None:
     from outboard.plugin import backend
 
     backend.use_when_jax_starts(address)
-
-
-def check_jaxlib() -> None:
-    import jaxlib
-
-    from outboard_proto import versions
-
-    versions.check_jaxlib(jaxlib.__version__)
-
-
-def load_failure(error: BaseException) -> RuntimeError:
-    return RuntimeError(
-        f"Outboard's plugin cannot be loaded: {type(error).__name__}: {error}. "
-        "Run `outboard doctor`, or unset OUTBOARD_ADDRESS to use this machine's devices"
-    )
 
 
 def _fail_jax(error: BaseException) -> None:

@@ -10,25 +10,23 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jaxlib
-from jax._src import compiler, dispatch, distributed, xla_bridge
 from jax.extend.backend import clear_backends
-from jaxlib import xla_client
 
 from outboard import run_server, runtime_settings
 from outboard.plugin import (
     callback_placement,
     fast_dispatch,
     ignored_settings,
+    jax_internals,
     libtpu,
-    load_failure,
 )
+from outboard.plugin.loading import load_failure
 from outboard_proto import errors
 
 if TYPE_CHECKING:
@@ -53,11 +51,11 @@ class Server:
             self.client: RemoteClient = RemoteClient(
                 address, jaxlib.__version__, wanted.cpu_devices
             )
-        if not xla_client.pjrt_plugin_loaded(_NAME):
-            xla_client.load_pjrt_plugin_with_c_api(_NAME, table.CAPSULE)
-            xla_client.initialize_pjrt_plugin(_NAME)
+        if not jax_internals.plugin_loaded(_NAME):
+            jax_internals.load_plugin(_NAME, table.CAPSULE)
+            jax_internals.initialize_plugin(_NAME)
             _hook_into_tracing()
-        self.backend: Any = xla_client.make_c_api_client(
+        self.backend: Any = jax_internals.make_c_api_client(
             _NAME, {"client": calls.adopt(self.client)}
         )
 
@@ -72,12 +70,12 @@ def use(address: str | None) -> None:
     old = server
     if old is not None and old.address == address and old.client.stream.is_connected():
         return
-    has_started = xla_bridge.backends_are_initialized()
+    has_started = jax_internals.backends_are_initialized()
     server, _address = None if address is None else Server(address), address
     if old is None or old.client.stream.is_connected(timeout=0):  # or this might wait out a grace
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             jax.effects_barrier()
-    dispatch.runtime_tokens.clear()
+    jax_internals.clear_tokens()
     clear_backends()
     jax.config.update("jax_default_device", None)
     jax.config.update("jax_platform_name", "")
@@ -96,8 +94,8 @@ def use_when_jax_starts(address: str) -> None:
 def _hook_into_jax() -> None:
     # JAX calls the first whenever it needs its backends. It may be inside that call now, looking
     # for plugins, and then it has yet to call the second.
-    for name in ("_discover_and_register_pjrt_plugins", "register_pjrt_plugin_factories_from_env"):
-        setattr(xla_bridge, name, functools.partial(_then_fill_table, getattr(xla_bridge, name)))
+    for name in (jax_internals.discover_plugins, jax_internals.register_plugins_from_env):
+        name.wrap(_then_fill_table)
     os.register_at_fork(after_in_child=_guard_forked_child)
 
 
@@ -114,16 +112,15 @@ def _hook_into_tracing() -> None:
 
 def _guard_forked_child() -> None:
     """The child lacks jaxlib's pools of threads, and would wait for them to compile or to exit."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([server, *xla_bridge._backends.values()]))
-    compile = compiler.compile_or_get_cached
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([server, *jax_internals.backends.get().values()]))
 
-    def checked(backend: Any, *arguments: Any, **options: Any) -> Any:
+    def checked(compile: Any, backend: Any, *arguments: Any, **options: Any) -> Any:
         if server is not None and backend is server.backend:
             with _as_jax_error():
                 server.client.stream.check()
         return compile(backend, *arguments, **options)
 
-    compiler.compile_or_get_cached = checked
+    jax_internals.compile_or_get_cached.wrap(checked)
 
 
 @contextlib.contextmanager
@@ -136,13 +133,13 @@ def _as_jax_error() -> Iterator[None]:
 
 def _then_fill_table(original: Callable[[], None]) -> None:
     original()
-    with xla_bridge._backend_lock:
-        if _address is not None and not xla_bridge._backends:
+    with jax_internals.backend_lock.get():
+        if _address is not None and not jax_internals.backends.get():
             try:
                 with _as_jax_error():
                     _fill_table(_address)
             except BaseException:
-                xla_bridge._plugins_registered = True  # or the next attempt loads them all again
+                jax_internals.plugins_registered.set(True)  # or the next attempt loads them again
                 raise
 
 
@@ -163,18 +160,18 @@ def _fill_table(address: str) -> None:
     callback_placement.install(_CLIENT_CPU)
     fast_dispatch.install()
     # JAX and its libraries look backends up by platform, so a CPU server takes the name "cpu".
-    local = xla_bridge._init_backend("cpu")
-    xla_bridge._default_backend = server.backend
-    xla_bridge._backends.update(
+    local = jax_internals.init_backend("cpu")
+    jax_internals.default_backend.set(server.backend)
+    jax_internals.backends.get().update(
         {"cpu": local} | {platform: server.backend, _NAME: server.backend, _CLIENT_CPU: local}
     )
 
 
 def _refuse_several_processes() -> None:
-    state = distributed.global_state
-    if state.client is not None and state.num_processes > 1:
+    count = jax_internals.process_count.get()
+    if jax_internals.distributed_client.get() is not None and count > 1:
         raise errors.Unimplemented(
-            f"jax.distributed.initialize joined {state.num_processes} processes, but Outboard "
+            f"jax.distributed.initialize joined {count} processes, but Outboard "
             "gives each process a session of its own, so they cannot share devices or arrays. "
             "Run one process, which sees all of the server's devices, or run without Outboard"
         )
@@ -186,6 +183,4 @@ def _lower_for(library_versions: Mapping[str, int]) -> None:
         f"{name}_get_version": functools.partial(int, version)
         for name, version in library_versions.items()
     }
-    for name, module in list(sys.modules.items()):
-        if name.startswith("jax.") and "cuda_versions" in vars(module):
-            vars(module)["cuda_versions"] = types.SimpleNamespace(**getters)
+    jax_internals.cuda_versions.set_everywhere(types.SimpleNamespace(**getters))

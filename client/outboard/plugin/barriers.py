@@ -11,42 +11,33 @@ import functools
 import os
 import threading
 import traceback
-from collections.abc import Callable
 from typing import Any
 
-from jax._src import dispatch
 from jax.errors import JaxRuntimeError
 
-from outboard.plugin import _edge, callback_errors, callers
+from outboard.plugin import _edge, callback_errors, callers, jax_internals
 
 _MOST_NOTES = 10
 
 
 @functools.cache
 def install() -> None:
-    for owner, name, wrapper in (
-        (JaxRuntimeError, "__init__", _note_error),
-        (dispatch.RuntimeTokenSet, "block_until_ready", _barrier),
-        (dispatch.RuntimeTokenSet, "get_token_input", _next_token),
-    ):
-        setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
+    jax_internals.init_error.wrap(_note_error)
+    jax_internals.await_tokens.wrap(_barrier)
+    jax_internals.get_token_input.wrap(_next_token)
     atexit.register(_report_at_exit)
-    os.register_at_fork(after_in_child=dispatch.runtime_tokens.clear)
-
-
-def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments, **options: wrapper(original, *arguments, **options)
+    os.register_at_fork(after_in_child=jax_internals.clear_tokens)
 
 
 def _note_error(original: Any, error: Any, *arguments: Any, **options: Any) -> None:
     """Every way of reading an array ends here if it fails. PJRT cannot tell a read from a probe."""
     original(error, *arguments, **options)
     if callback_errors.mark_reported(error):
-        error._is_first_report = True
+        error.is_first_report = True
 
 
 def _is_first_report(error: JaxRuntimeError) -> bool:
-    return hasattr(error, "_is_first_report")
+    return hasattr(error, "is_first_report")
 
 
 def _next_token(original: Any, tokens: Any, effect: Any, devices: Any) -> Any:
@@ -56,7 +47,7 @@ def _next_token(original: Any, tokens: Any, effect: Any, devices: Any) -> Any:
     except JaxRuntimeError as error:
         if not callback_errors.is_from_callback(error):
             raise
-        tokens.current_tokens.pop(effect, None)
+        jax_internals.effect_tokens(tokens).pop(effect, None)
         if _is_first_report(error):
             raise
     return original(tokens, effect, devices)
@@ -65,7 +56,7 @@ def _next_token(original: Any, tokens: Any, effect: Any, devices: Any) -> Any:
 def _barrier(original: Any, tokens: Any) -> None:
     _wait_for_launches()
     texts = callback_errors.take(_is_ours)
-    for table in (tokens.current_tokens, tokens.output_runtime_tokens):
+    for table in (jax_internals.effect_tokens(tokens), jax_internals.output_tokens(tokens)):
         for key, token in list(table.items()):
             try:
                 token.block_until_ready()

@@ -12,20 +12,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import callback as callbacks
-from jax._src import debugging, xla_bridge
+import jax.extend.backend
+
+from outboard.plugin import jax_internals
 
 
 @functools.cache
 def install(client_cpu: str) -> None:
     """`client_cpu` is the name of this machine's CPU in JAX's table of backends."""
-    for module, name in (
-        (callbacks, "pure_callback_impl"),
-        (callbacks, "io_callback_impl"),
-        (debugging, "debug_callback_impl"),
+    for name in (
+        jax_internals.pure_callback_impl,
+        jax_internals.io_callback_impl,
+        jax_internals.debug_callback_impl,
     ):
-        setattr(module, name, functools.partial(_call, client_cpu, getattr(module, name)))
-    debugging.debug_callback_p.def_impl(debugging.debug_callback_impl)
+        name.set(functools.partial(_call, client_cpu, name.get()))
+    jax_internals.debug_callback_p.get().def_impl(jax_internals.debug_callback_impl.get())
 
 
 def _call(
@@ -35,7 +36,7 @@ def _call(
     callback: Callable[..., Any],
     **parameters: Any,
 ) -> Any:
-    backends = xla_bridge.backends()
+    backends = jax.extend.backend.backends()
     if backends.get(client_cpu) in (None, backends.get("cpu")):
         return original(*arguments, callback=callback, **parameters)
 

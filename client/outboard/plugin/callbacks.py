@@ -72,9 +72,10 @@ class Callbacks:
         self._stream = stream
         self._lock = threading.Lock()
         self._launches: dict[int, _Launch] = {}
-        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends a thread
         self._idle_threads = 0
         stream.callback_receiver = lambda: _Request(self)
+        stream.on_end = lambda: self._tasks.put(None)
 
     def prepare(self, completion: int) -> None:
         """On the thread that is about to execute a program. `launch` or `abandon` follows."""
@@ -142,8 +143,7 @@ class Callbacks:
 
     def _work(self) -> None:
         self._stream.window.exempt_thread()
-        while True:
-            task = self._tasks.get()
+        while task := self._tasks.get():
             with self._lock:
                 self._idle_threads -= 1
             self.keep_a_thread_ready()
@@ -151,6 +151,7 @@ class Callbacks:
             del task
             with self._lock:
                 self._idle_threads += 1
+        self._tasks.put(None)  # for the next thread
 
     def _answer(self, launch: _Launch, question: Reply, data: memoryview) -> None:
         def run() -> tuple[CallbackResult, Sequence[Array]]:

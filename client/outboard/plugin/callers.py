@@ -16,6 +16,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from outboard.plugin import jax_internals
+
 Result = TypeVar("Result")
 
 _numbers = itertools.count(1)
@@ -67,20 +69,20 @@ def running() -> list[Caller]:
 
 
 def _jax_options() -> list[Any]:
-    config = sys.modules.get("jax._src.config")
-    return _options_of(config, len(config.config._value_holders)) if config else []
+    return _thread_local_options(len(jax_internals.options.get())) if "jax" in sys.modules else []
 
 
 @functools.lru_cache(1)
-def _options_of(config: Any, count: int) -> list[Any]:
+def _thread_local_options(count: int) -> list[Any]:
     """Those that have a value for each thread. An import can add to their `count`.
 
     A transfer guard is for the program's transfers, and would refuse the callback's own results.
     """
     return [
         option
-        for name, option in list(config.config._value_holders.items())
-        if isinstance(option, config.State) and "transfer_guard" not in name
+        for name, option in list(jax_internals.options.get().items())
+        if isinstance(option, jax_internals.ThreadLocalOption.get())
+        and "transfer_guard" not in name
     ]
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from outboard.plugin import _edge, abi, channels, forks, pointers
+from outboard.plugin import _edge, abi, channels, forks, jax_internals, pointers
 from outboard.plugin.answers import Answers, address_of
 from outboard.plugin.client import RemoteClient
 from outboard.plugin.executables import RemoteExecutable
@@ -205,7 +205,7 @@ def _is_compiling() -> bool:
     """Whether the Python function that has called into jaxlib is JAX's way to the compiler."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next((frame for frame in frames if frame.f_globals is not globals()), None)
-    return caller is not None and caller.f_code.co_name.startswith("backend_compile")
+    return caller is not None and caller.f_code.co_name == jax_internals.backend_compile.attribute
 
 
 def _register(executable: RemoteExecutable) -> int:

@@ -30,12 +30,12 @@ RecvCallback = CFUNCTYPE(None, pointer, pointer)
 ChunkDeleter = CFUNCTYPE(None, pointer, pointer)
 
 _keys = itertools.count(1)
-_lent: dict[int, Array] = {}  # what chunks point to, until the host calls their deleter
+_pinned: dict[int, Array] = {}  # what chunks point to, until the host calls their deleter
 _streams: dict[int, _Stream] = {}
 
 _make_error = CFUNCTYPE(pointer, c_int, pointer, c_size_t)(_edge.callback_error)
 _MAKE_ERROR = pointer.from_buffer(_make_error)
-_free_chunk = ChunkDeleter(lambda _, key: _lent.pop(key, None))
+_free_chunk = ChunkDeleter(lambda _, key: _pinned.pop(key, None))
 
 
 class _Stream:
@@ -73,7 +73,7 @@ class ChannelSet:
     def _send(self, channel: int, array: Array) -> int:
         argument, function = self._channels[channel]
         key = next(_keys)
-        _lent[key] = array
+        _pinned[key] = array
         deleter = pointer.from_buffer(_free_chunk).value
         chunk = abi.Chunk(array.ctypes.data, array.nbytes, deleter, key)
         make_error = ctypes.addressof(_MAKE_ERROR)

@@ -20,7 +20,7 @@ from outboard.plugin.callbacks import Callbacks
 from outboard.plugin.channels import Channel
 from outboard.plugin.devices import Devices
 from outboard.plugin.receivers import Download, Settle
-from outboard.wire.credit import Credit
+from outboard.wire.lease import MemoryLease
 from outboard.wire.outbox import Outgoing
 from outboard.wire.stream import CommandStream
 from outboard_proto import dtypes, errors
@@ -44,9 +44,7 @@ class RemoteClient:
         self.outbox = _edge.Outbox(_PACE_EVERY, _GATHER_SECONDS)
         self.outbox.client = self
         self.stream = CommandStream(address, self.outbox, jaxlib_version)
-        self._credit = Credit(self.stream, _edge.Purse(self.outbox))
-        self.donating: set[int] = set()
-        """The ids of the executables that consume inputs."""
+        self._lease = MemoryLease(self.stream, _edge.Balance(self.outbox))
         self._stand_ins: dict[int, Callable[[int], Command]] = {}  # by thread
         self.platform = self.stream.welcome.platform
         self.devices = Devices(self.outbox, self.stream.welcome, cpu_devices)
@@ -79,14 +77,16 @@ class RemoteClient:
             ticket = self.stream.window.ticket(commands, wait=not interrupted)
             self.outbox.put((None, b"", None, ticket), False)
 
-    def top_up(self, peak: int, executable: int, memory: int, interrupted: bool) -> None:
+    def top_up(
+        self, peak: int, executable: int, memory: int, donates: bool, interrupted: bool
+    ) -> None:
         if not interrupted:
             purpose = {"executable": executable} if executable else {"memory": memory}
-            self._credit.top_up(peak, **purpose)
-        elif executable in self.donating and not self._credit.covers(peak):
+            self._lease.top_up(peak, **purpose)
+        elif donates and not self._lease.covers(peak):
             raise errors.Cancelled("interrupted")  # a later refusal would lose its inputs
         else:  # an error would reach the program before its KeyboardInterrupt
-            self._credit.overdraw(peak)
+            self._lease.overdraw(peak)
 
     @contextlib.contextmanager
     def instead_of_uploading(self, command: Callable[[int], Command]) -> Iterator[None]:
@@ -110,7 +110,7 @@ class RemoteClient:
     ) -> tuple[_edge.Pattern, bool]:
         """Return what the new buffer is like, and whether it is shared."""
         if interrupted:  # a second interrupt may have kept `send` from it
-            self.stream.end_loan(id)
+            self.stream.end_zero_copy(id)
         spec, request, pattern, layout = self._upload_plan(dtype, shape, memory)
         if (
             minor_to_major
@@ -130,7 +130,7 @@ class RemoteClient:
             return pattern, True
         else:
             array = _host_array(address, spec, strides)
-            self._credit.spend(array.nbytes, array.nbytes, memory=memory)
+            self._lease.spend(array.nbytes, array.nbytes, memory=memory)
             self.stream.send(Command(id=id, upload=request), [array])
         return pattern, False
 

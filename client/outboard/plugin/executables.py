@@ -64,7 +64,6 @@ class RemoteExecutable:
     def delete(self) -> None:
         if not self.deleted:
             self.client.stream.release(self.id)
-            self.client.donating.discard(self.id)
             self.deleted = True
 
     def cost_analysis(self) -> tuple[int, int]:
@@ -104,8 +103,6 @@ class RemoteExecutable:
         donates = bytearray(len(compiled.parameters))
         for position in compiled.donated:
             donates[position] = True
-        if compiled.donated:
-            self.client.donating.add(self.id)
         tracked = compiled.has_effects or compiled.callback_count > 0
         self.handle.describe_execution(
             len(compiled.device_ids),

@@ -10,17 +10,14 @@ import sys
 from typing import Any
 
 import jax
-from jax._src import dlpack
-from jax._src.typing import DLDeviceType
-from jaxlib import _jax, xla_client
 
-from outboard.plugin import _edge, capsules
+from outboard.plugin import _edge, capsules, jax_internals
 from outboard.plugin.pointers import NO_POINTERS, aligned_copy
 
-_ARRAY: Any = xla_client.ArrayImpl
+_ARRAY: Any = jax_internals.ArrayImpl.get()
 _jax_dlpack, _jax_dlpack_device = _ARRAY.__dlpack__, _ARRAY.__dlpack_device__
 _jax_cuda_interface = _ARRAY.__cuda_array_interface__
-_jax_import = _jax.dlpack_managed_tensor_to_buffer
+_HOST = jax_internals.DLPACK_CPU.get()
 
 
 @functools.cache
@@ -28,7 +25,7 @@ def install() -> None:
     _edge.export_buffers(_ARRAY, _host_view)
     _ARRAY.__dlpack__, _ARRAY.__dlpack_device__ = _dlpack, _dlpack_device
     _ARRAY.__cuda_array_interface__ = property(_cuda_interface)
-    _jax.dlpack_managed_tensor_to_buffer = _import
+    jax_internals.import_dlpack.wrap(_import)
 
 
 def _is_remote(device: Any) -> bool:
@@ -37,7 +34,7 @@ def _is_remote(device: Any) -> bool:
 
 def _is_whole_on_server(array: Any) -> bool:
     """JAX has its own errors for an array that is sharded or deleted."""
-    devices = array.sharding._device_assignment
+    devices = jax_internals.device_assignment(array.sharding)
     return len(devices) == 1 and _is_remote(devices[0]) and not array.is_deleted()
 
 
@@ -46,17 +43,17 @@ def _host_view(array: Any) -> memoryview | str | None:
 
     `np.asarray` comes this way first, so raising the reason here would slow it.
     """
-    devices = array.sharding._device_assignment
+    devices = jax_internals.device_assignment(array.sharding)
     if not _is_remote(devices[0]):
         return None
     if len(devices) > 1:
         return "Python buffer protocol is only defined for buffers with a single shard."
     if reason := _unsupported(array.aval.dtype):
         return reason
-    if (value := array._npy_value) is not None and not array.is_deleted():
+    if (value := jax_internals.cached_host_value(array)) is not None and not array.is_deleted():
         return memoryview(value)
     try:
-        return memoryview(array._value)
+        return memoryview(jax_internals.host_value(array))
     except RuntimeError as error:
         if isinstance(error, jax.errors.JaxRuntimeError) or array.is_deleted():
             return str(error)
@@ -74,12 +71,12 @@ def _unsupported(dtype: Any) -> str | None:
 
 def _is_jax_asking() -> bool:
     """JAX's own `from_dlpack` must find an array on its device, and needs no host copy."""
-    return sys._getframe(2).f_globals is vars(dlpack)
+    return sys._getframe(2).f_globals is jax_internals.from_dlpack.get().__globals__
 
 
 def _dlpack_device(array: Any) -> Any:
     if _is_whole_on_server(array) and not _is_jax_asking():
-        return DLDeviceType.kDLCPU, 0
+        return _HOST, 0
     return _jax_dlpack_device(array)
 
 
@@ -88,12 +85,12 @@ def _dlpack(array: Any, *, dl_device: Any = None, **options: Any) -> Any:
         return _jax_dlpack(array, dl_device=dl_device, **options)
     if _is_jax_asking():
         return array
-    if dl_device is not None and dl_device[0] != DLDeviceType.kDLCPU:
+    if dl_device is not None and dl_device[0] != _HOST:
         raise BufferError(
             f"an Outboard array can be exported only to host memory, not to the device {dl_device}"
         )
     # A consumer may write to its tensor, which must not change what JAX takes the array to be.
-    return capsules.pack(aligned_copy(array._value))
+    return capsules.pack(aligned_copy(jax_internals.host_value(array)))
 
 
 def _cuda_interface(array: Any) -> Any:
@@ -102,13 +99,13 @@ def _cuda_interface(array: Any) -> Any:
     return _jax_cuda_interface.__get__(array)
 
 
-def _import(source: Any, device: Any, *arguments: Any, **options: Any) -> Any:
+def _import(original: Any, source: Any, device: Any, *arguments: Any, **options: Any) -> Any:
     """The last step of JAX's `from_dlpack`. `source` is a capsule, or what `_dlpack` gave JAX."""
     if isinstance(source, _ARRAY):
-        place = xla_client.SingleDeviceSharding(device, memory_kind=source.sharding.memory_kind)
+        place = jax_internals.SingleDeviceSharding(device, memory_kind=source.sharding.memory_kind)
         return jax.device_put(source, place, may_alias=False)
     if not _is_remote(device):
-        return _jax_import(source, device, *arguments, **options)
+        return original(source, device, *arguments, **options)
     if device.platform != "cpu":
         raise BufferError(
             "this tensor belongs to an accelerator of this machine, and JAX's devices are the "

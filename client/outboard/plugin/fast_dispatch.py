@@ -12,23 +12,26 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import pjit
-from jaxlib import _jax
+
+from outboard.plugin import jax_internals
 
 
 @functools.cache
 def install() -> None:
-    get_data, make_function = pjit._get_fastpath_data, _jax.pjit
+    jax_internals.get_fastpath_data.wrap(_for_jit)
+    jax_internals.make_jitted_function.wrap(_for_compiled)
 
-    def for_jit(executable: Any, out_tree: Any, arguments: Any, *rest: Any, **options: Any) -> Any:
-        return _if_safe(get_data(executable, out_tree, arguments, *rest, **options), arguments)
 
-    def for_compiled(name: str, function: Any, on_miss: Any, *rest: Any, **options: Any) -> Any:
-        if function is None:  # as for the result of `lower().compile()`
-            on_miss = functools.partial(_call_compiled, on_miss)
-        return make_function(name, function, on_miss, *rest, **options)
+def _for_jit(get: Any, executable: Any, tree: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+    return _if_safe(get(executable, tree, inputs, *rest, **options), inputs)
 
-    pjit._get_fastpath_data, _jax.pjit = for_jit, for_compiled  # type: ignore[assignment]
+
+def _for_compiled(
+    make: Any, name: str, function: Any, miss: Any, *rest: Any, **options: Any
+) -> Any:
+    if function is None:  # as for the result of `lower().compile()`
+        miss = functools.partial(_call_compiled, miss)
+    return make(name, function, miss, *rest, **options)
 
 
 def _call_compiled(on_miss: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -41,5 +44,5 @@ def _if_safe(data: Any, arguments: list[Any]) -> Any:
         return None
     shardings: set[Any] = {x.sharding for x in arguments if isinstance(x, jax.Array)}
     sources = {device.client for sharding in shardings for device in sharding.device_set}
-    others = sources - {data.xla_executable.client}
+    others = sources - {jax_internals.fastpath_executable(data).client}
     return None if any("outboard" in client.platform_version for client in others) else data

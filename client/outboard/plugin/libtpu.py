@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import importlib.metadata
-import sys
 
-from jax._src import cloud_tpu_init
-
+from outboard.plugin import jax_internals
 from outboard_proto import versions
 from outboard_proto.v1.devices_pb2 import Platform
 
-_NAME = "is_libtpu_at_least"
 # An older JAX lacks it, and reads libtpu's date from the platform's version, which is the server's.
-_original = getattr(cloud_tpu_init, _NAME, None)
+_original = jax_internals.is_libtpu_at_least.get()
 
 
 def lower_for(platform: Platform) -> None:
@@ -26,11 +23,8 @@ def lower_for(platform: Platform) -> None:
         def check(wanted: str) -> bool:
             return version >= versions.numbers(wanted)
 
-    current = getattr(cloud_tpu_init, _NAME)
-    if check is not current:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("jax.") and vars(module).get(_NAME) is current:
-                vars(module)[_NAME] = check
+    if check is not jax_internals.is_libtpu_at_least.get():
+        jax_internals.is_libtpu_at_least.set_everywhere(check)
 
 
 def _released_with_jax() -> str:

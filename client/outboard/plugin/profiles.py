@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jaxlib import _profiler
 
+from outboard.plugin import jax_internals
 from outboard.wire.recordings import ServerRecording
 from outboard.wire.stream import CommandStream
 from outboard_proto import errors
@@ -31,16 +31,14 @@ _SERVER_PLANE = "/device:CUSTOM:Outboard server"  # viewers show only planes wit
 
 
 def include_server(current_stream: Callable[[], CommandStream | None]) -> None:
-    local_session = _profiler.ProfilerSession
-
-    def start(options: Any = None) -> Any:
-        options, started = options or _profiler.ProfileOptions(), time.perf_counter()
+    def start(local_session: Any, options: Any = None) -> Any:
+        options, started = options or jax_internals.ProfileOptions(), time.perf_counter()
         local, stream = local_session(options), current_stream()
         if stream is None:
             return local
         return _JointSession(local, options.session_id, started, stream)
 
-    _profiler.ProfilerSession = start
+    jax_internals.ProfilerSession.wrap(start)
 
 
 class _JointSession:

@@ -9,12 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.lax.lax import _convert_element_type
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxlib import xla_client
 
-from outboard.plugin import backend, callback_errors, calls
+from outboard.plugin import backend, callback_errors, calls, jax_internals
 from outboard.publishing import requests, structure
 from outboard.publishing.structure import Node, Position, exact_key
 from outboard_proto import dtypes
@@ -130,7 +128,7 @@ class _Writer(structure.Writer):
         array: Any = value
         shape = array.sharding.shard_shape(array.shape)
         default = remote.get_default_layout(array.dtype, shape, remote.devices()[0])
-        if array._pjrt_layout == default:
+        if jax_internals.pjrt_layout(array) == default:
             return array
         return jax.device_put(array, Format(Layout.from_pjrt_layout(default), array.sharding))
 
@@ -242,7 +240,9 @@ class _Reader(structure.Reader):
         # As with any array from outside, unless the program has turned 64-bit types on.
         if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
             with jax.enable_x64(True):
-                array = _convert_element_type(array, np.dtype(dtype), weak_type=is_weak)
+                array = jax_internals.convert_element_type(
+                    array, np.dtype(dtype), weak_type=is_weak
+                )
         return jax.random.wrap_key_data(array, impl=node["key"]) if "key" in node else array
 
     def _sharding(self, node: Node, memory_kind: str) -> NamedSharding:
@@ -263,12 +263,12 @@ class _Reader(structure.Reader):
         device = self._devices[memory.device_id]
         is_committed |= stored.memory != 0
         aval = jax.core.ShapedArray(spec.known_shape, spec.dtype, is_weak)
-        sharding = xla_client.SingleDeviceSharding(device, memory_kind=memory.kind)
+        sharding = jax_internals.SingleDeviceSharding(device, memory_kind=memory.kind)
         # JAX makes an array only by uploading one, so this one stands in, and takes no memory.
         nothing = np.broadcast_to(np.zeros((), spec.dtype), spec.known_shape)
         read = functools.partial(requests.read_command, snapshot=self._snapshot, position=position)
         with self._client.instead_of_uploading(read):
-            return xla_client.batched_device_put(
+            return jax_internals.batched_device_put(
                 aval, sharding, [nothing], [device], is_committed, enable_x64=True
             )
 

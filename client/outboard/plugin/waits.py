@@ -10,16 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax._src import compiler
-from jaxlib import xla_client
-
+from outboard.plugin import jax_internals
 from outboard.wire import observers
 
 _BLOCKING = (
-    (xla_client.ArrayImpl, "_value", "fetch"),
-    (xla_client.ArrayImpl, "block_until_ready", "block_until_ready"),
-    (xla_client, "batched_block_until_ready", "block_until_ready"),
-    (compiler, "compile_or_get_cached", "compile"),
+    (jax_internals.array_value, "fetch"),
+    (jax_internals.array_block_until_ready, "block_until_ready"),
+    (jax_internals.batched_block_until_ready, "block_until_ready"),
+    (jax_internals.compile_or_get_cached, "compile"),
 )
 
 
@@ -42,8 +40,7 @@ def watching(count_replies: Callable[[], int]) -> Iterator[None]:
         return call
 
     with contextlib.ExitStack() as stack:
-        for owner, name, what in _BLOCKING:
-            original = vars(owner)[name]
-            stack.callback(setattr, owner, name, original)
-            setattr(owner, name, watched(original, what))
+        for name, what in _BLOCKING:
+            stack.callback(name.set, original := name.get())
+            name.set(watched(original, what))
         yield

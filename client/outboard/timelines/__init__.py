@@ -27,7 +27,7 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
         has_finished = True
     finally:
-        chrome.write(recorder.stop(is_patient=has_finished), file)
+        chrome.write(recorder.stop(awaits_work=has_finished), file)
 
 
 def record_process() -> None:
@@ -42,4 +42,4 @@ def record_process() -> None:
     @atexit.register
     def finish() -> None:
         if os.getpid() == pid:
-            parts.leave(recorder.stop(is_patient=False), Path(folder))
+            parts.leave(recorder.stop(awaits_work=False), Path(folder))

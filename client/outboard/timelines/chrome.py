@@ -52,10 +52,10 @@ def _entries(events: Sequence[Event]) -> Iterator[Entry]:
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": group}}
         yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}}
         for row, in_row in sorted(rows.items()):
-            for lane in _without_overlaps(in_row):
+            for track in _without_overlaps(in_row):
                 place = {"pid": pid, "tid": next(threads)}
                 yield {"ph": "M", "name": "thread_name", **place, "args": {"name": row}}
-                for event in lane:
+                for event in track:
                     yield _complete(event, origin) | place
 
 
@@ -72,16 +72,16 @@ def _complete(event: Event, origin: float) -> Entry:
 
 def _without_overlaps(events: list[Event]) -> list[list[Event]]:
     """Viewers drop a thread's events if they overlap without nesting."""
-    lanes: list[list[Event]] = []
+    tracks: list[list[Event]] = []
     busy: list[tuple[float, int]] = []
     free: list[int] = []
     for event in sorted(events, key=lambda event: event.started):
         while busy and busy[0][0] <= event.started:
             heapq.heappush(free, heapq.heappop(busy)[1])
         if not free:
-            free.append(len(lanes))
-            lanes.append([])
-        lane = heapq.heappop(free)
-        lanes[lane].append(event)
-        heapq.heappush(busy, (event.ended, lane))
-    return lanes
+            free.append(len(tracks))
+            tracks.append([])
+        track = heapq.heappop(free)
+        tracks[track].append(event)
+        heapq.heappush(busy, (event.ended, track))
+    return tracks

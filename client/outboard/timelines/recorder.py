@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("outboard")
 
 MAX_WAITS = 500_000
-PATIENCE_SECONDS = 10
+GRACE_SECONDS = 10
 _STACK_DEPTH = 5
 _LIBRARIES = frozenset({"outboard", "jax", "jaxlib", "numpy", "contextlib", "functools"})
 _ROWS = {"upload": "transfer", "download": "transfer"}
@@ -47,12 +47,12 @@ class Recorder:
             self._let_go()
             raise
 
-    def stop(self, is_patient: bool) -> list[Event]:
-        """Only a patient stop waits for work under way."""
+    def stop(self, awaits_work: bool) -> list[Event]:
+        """With `awaits_work`, the servers give work under way some time to end."""
         observers.remove(self)
         try:
             for stream in list(self._recordings):
-                self._collect(stream, is_patient)
+                self._collect(stream, awaits_work)
         finally:
             self._let_go()
         if self._waits > MAX_WAITS:
@@ -64,7 +64,7 @@ class Recorder:
             self._recordings[stream] = ServerRecording(stream, RecordingCommand.SUBJECT_SESSION)
 
     def closing(self, stream: CommandStream) -> None:
-        self._collect(stream, is_patient=False)
+        self._collect(stream, awaits_work=False)
 
     def waited(self, what: str, started: float) -> None:
         ended = time.perf_counter()
@@ -93,12 +93,12 @@ class Recorder:
         except Error as error:
             _log.warning("outboard: the timeline lacks the work of %s: %r", stream.address, error)
 
-    def _collect(self, stream: CommandStream, is_patient: bool) -> None:
+    def _collect(self, stream: CommandStream, awaits_work: bool) -> None:
         if (pending := self._recordings.pop(stream, None)) is None:
             return
         with self._doing_without(stream):
             recording, clock = (
-                pending.stop(PATIENCE_SECONDS) if is_patient else pending.stop(0, EXIT_SECONDS)
+                pending.stop(GRACE_SECONDS) if awaits_work else pending.stop(0, EXIT_SECONDS)
             )
             if recording.dropped:
                 _log.warning(

@@ -81,7 +81,8 @@ class Channel:
             else:
                 data, _ = self._unary(method, data, self._bearer)
         except ConnectionEnded as ending:
-            if ending.code == errors.Unimplemented.code and name != "Status":
+            is_newer = service == rpc.SERVICE and name != "Status"
+            if ending.code == errors.Unimplemented.code and is_newer:
                 self.call("Status", StatusRequest(), ServerStatus)  # which only Outboard answers
                 raise errors.Unimplemented(
                     f"{self.route} is too old for this command; upgrade it to {versions.OUTBOARD}"

@@ -13,7 +13,7 @@ from outboard.wire.proxies import proxy_for
 from outboard.wire.routes import look_up
 from outboard_proto import addresses, discovery
 from outboard_proto.addresses import Address
-from outboard_proto.errors import InvalidArgument, Unavailable
+from outboard_proto.errors import InvalidArgument, NotFound, Unavailable
 
 ADDRESS_VARIABLE = "OUTBOARD_ADDRESS"
 TRANSPORT_VARIABLE = "OUTBOARD_TRANSPORT"
@@ -54,6 +54,18 @@ def sole_server(text: str) -> Address:
             f"{SERVER_VARIABLE} to the host of one of {_listed(found)}"
         )
     return first
+
+
+def own_server() -> Address:
+    """The user's one server on this machine."""
+    found = discovery.running_servers()
+    if not found:
+        raise NotFound("you have no server running on this machine; set OUTBOARD_ADDRESS")
+    if len(found) > 1:
+        raise InvalidArgument(
+            f"you have servers at {' and '.join(map(str, found))}; choose one with --address"
+        )
+    return found[0]
 
 
 def servers(text: str) -> list[Address]:

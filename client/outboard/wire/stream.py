@@ -54,6 +54,8 @@ class CommandStream:
         self.deliveries = 0
         """How many replies have come."""
         self.callback_receiver: Callable[[], Receiver] | None = None
+        self.on_end: Callable[[], None] = lambda: None
+        """Called once no more replies can come. It must not block."""
         self._receivers: dict[int, Receiver] = {}
         self._transfers = framing.Reassembly()
         self._bars = TransferBars(self.window, self._receivers) if progress.has_terminal() else None
@@ -124,7 +126,7 @@ class CommandStream:
             try:
                 self._send_chunks(command, arrays, receiver, awaited, wait)
             finally:
-                self.end_loan(command.id)
+                self.end_zero_copy(command.id)
         self.check()
 
     def _send_chunks(
@@ -160,7 +162,7 @@ class CommandStream:
                 frame = framing.encode(batch, [data])
             self.outbox.put((None, frame, None, ticket))
 
-    def end_loan(self, id: int) -> None:
+    def end_zero_copy(self, id: int) -> None:
         """After this, no frame reads that command's arrays. `send` does it, unless interrupted."""
         if zero_copy := self._zero_copy_sends.get(id):
             zero_copy.end()
@@ -294,6 +296,7 @@ class CommandStream:
         self._expect_replies(self.outbox.take(0))
         while self._receivers:
             self._receivers.popitem()[1].fail(failure)
+        self.on_end()
         self._resumable.leave()
 
     def _deliver(self, reply: Reply, data: memoryview) -> None:

@@ -319,7 +319,9 @@ cdef Error* buffer_copy(BufferCopyArgs* args) noexcept nogil:
     cdef Buffer* source = args.base.buffer
     cdef Log* log = source.memory.log
     pace(log)
-    cdef Error* error = lock_with_credit(Need(log, source.host_size, 0, args.destination.memory.id))
+    cdef Error* error = lock_within_lease(
+        Need(log, source.host_size, 0, args.destination.memory.id, False)
+    )
     if error != NULL:
         return error
     error = unusable(source)

@@ -220,8 +220,8 @@ cdef Error* dispatch(ExecuteArgs* args, uint64_t completion) noexcept nogil:
     cdef Event* event = &ready_event
     pace(log)
     cdef int64_t copies = copied_bytes(args)
-    cdef Error* error = lock_with_credit(
-        Need(log, executable.bytes_at_peak + copies, executable.id, 0)
+    cdef Error* error = lock_within_lease(
+        Need(log, executable.bytes_at_peak + copies, executable.id, 0, executable.donates != NULL)
     )
     if error != NULL:
         return error

@@ -53,7 +53,7 @@ cdef struct Log:
     bint idle  # the sender waits with no timeout
     int unpaced  # commands since Python last counted them against the window
     int pace_every
-    int64_t spent  # see `outboard.wire.credit.Purse`
+    int64_t spent  # see `outboard.wire.lease.Balance`
     int64_t granted
     int64_t refill_at
     Error* failure

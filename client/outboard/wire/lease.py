@@ -1,7 +1,7 @@
-"""The server's promise that commands will fit, which lets a quota be checked at the call.
+"""The memory lease: the server's promise that commands will fit, so a quota fails at the call.
 
-The client counts what its commands add. It asks for more credit before it runs out, and waits for
-an answer only when a command needs more than is left. See `memory.proto`.
+The client counts what its commands add. It renews the lease before it runs out, and waits for an
+answer only when a command needs more than is left. `memory.proto` calls its size credit.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from outboard_proto.v1.outboard_pb2 import Command, Reply
 _NEVER = (1 << 63) - 1
 
 
-class Purse(Protocol):
+class Balance(Protocol):
     """Running totals, in bytes."""
 
     @property
@@ -31,7 +31,7 @@ class Purse(Protocol):
     def allow(self, granted: int, refill_at: int, /) -> None: ...
 
 
-class PythonPurse:
+class PythonBalance:
     def __init__(self) -> None:
         self.spent = self._granted = self._refill_at = 0
 
@@ -45,28 +45,28 @@ class PythonPurse:
         self._granted, self._refill_at = granted, refill_at
 
 
-class Credit:
+class MemoryLease:
     """Any thread may use it. Make it before sending anything else."""
 
-    def __init__(self, stream: CommandStream, purse: Purse) -> None:
-        self._stream, self._purse = stream, purse
+    def __init__(self, stream: CommandStream, balance: Balance) -> None:
+        self._stream, self._balance = stream, balance
         self._granted = 0
         self._latest: _Grant | None = None  # the server's credit is that of the latest request
         self._lock = threading.RLock()
         self._one_waiter = threading.Lock()
         self._accept(0, stream.welcome.credit.bytes)
-        self._await_recall()
+        self._await_revocation()
 
     def spend(self, added: int, peak: int, **purpose: Any) -> None:
         """Call it just before sending a command. Raises `ResourceExhausted` if that won't fit."""
-        while peak and not self._purse.spend(added, peak):
+        while peak and not self._balance.spend(added, peak):
             self.top_up(peak, **purpose)
 
     def top_up(self, peak: int, **purpose: Any) -> None:
-        """What to do when the purse has refused. Waits only if less than `peak` is left."""
+        """What to do when the balance has refused. Waits only if less than `peak` is left."""
         if self.covers(peak):
             with self._lock:
-                self._purse.allow(self._granted, _NEVER)
+                self._balance.allow(self._granted, _NEVER)
                 if self._latest is None:
                     self._ask(Reserve())
             return
@@ -75,22 +75,22 @@ class Credit:
                 self._ask(Reserve(bytes=min(peak, _NEVER), **purpose)).wait()
 
     def covers(self, peak: int) -> bool:
-        return self._purse.spent + peak <= self._granted
+        return self._balance.spent + peak <= self._granted
 
     def overdraw(self, peak: int) -> None:
         """Let one command go without waiting. If it does not fit, its results fail."""
         with self._lock:
-            self._purse.allow(min(max(self._granted, self._purse.spent + peak), _NEVER), _NEVER)
+            self._balance.allow(min(max(self._granted, self._balance.spent + peak), _NEVER), _NEVER)
 
     def deduct(self, added: int) -> None:
         """For a command that was sent without credit, but has used some up."""
         with self._lock:
             self._granted -= added
-            self._purse.allow(self._granted, 0)
+            self._balance.allow(self._granted, 0)
 
     def _ask(self, request: Reserve) -> Answer:
         with self._lock:
-            self._latest = grant = _Grant(self, self._purse.spent)
+            self._latest = grant = _Grant(self, self._balance.spent)
             request.unspent = max(self._granted - grant.spent, 0)
             command = Command(id=self._stream.new_ids(), reserve=request)
             try:
@@ -109,39 +109,39 @@ class Credit:
 
     def _accept(self, spent: int, credit: int) -> None:
         self._granted = spent + credit
-        self._purse.allow(self._granted, spent + credit // 2)
+        self._balance.allow(self._granted, spent + credit // 2)
 
-    def _await_recall(self) -> None:
+    def _await_revocation(self) -> None:
         command = Command(id=self._stream.new_ids(), await_recall=AwaitRecall())
-        self._stream.send(command, receiver=_Recall(self), wait=False)
+        self._stream.send(command, receiver=_Revocation(self), wait=False)
 
     def _surrender(self) -> None:
         with self._lock, contextlib.suppress(Error):
             self._accept(0, 0)
             self._ask(Reserve(surrender=True))
-            self._await_recall()
+            self._await_revocation()
 
 
 class _Grant(Answer):
-    def __init__(self, credit: Credit, spent: int) -> None:
+    def __init__(self, lease: MemoryLease, spent: int) -> None:
         super().__init__()
-        self._credit, self.spent = credit, spent
+        self._lease, self.spent = lease, spent
 
     def finish(self, reply: Reply) -> None:
-        self._credit._answered(self, reply.credit.bytes)
+        self._lease._answered(self, reply.credit.bytes)
         super().finish(reply)
 
     def fail(self, error: Error) -> None:
-        self._credit._answered(self, None)
+        self._lease._answered(self, None)
         super().fail(error)
 
 
-class _Recall(Receiver):
-    def __init__(self, credit: Credit) -> None:
-        self._credit = credit
+class _Revocation(Receiver):
+    def __init__(self, lease: MemoryLease) -> None:
+        self._lease = lease
 
     def finish(self, reply: Reply) -> None:
-        self._credit._surrender()
+        self._lease._surrender()
 
     def fail(self, error: Error) -> None:
         pass

@@ -1,4 +1,4 @@
-# Counting what commands add to the session's memory. See `outboard.wire.credit`.
+# Counting what commands add to the session's memory. See `outboard.wire.lease`.
 
 MOST_BYTES = 1 << 61
 
@@ -7,6 +7,7 @@ cdef struct Need:
     int64_t peak
     uint64_t executable  # or else 0, for an array in `memory`
     uint64_t memory
+    bint donates
 
 
 cdef inline bint can_spend(Log* log, int64_t peak) noexcept nogil:
@@ -16,10 +17,12 @@ cdef inline bint can_spend(Log* log, int64_t peak) noexcept nogil:
 
 cdef object call_top_up(void* context, bint interrupted):
     cdef Need* need = <Need*>context
-    (<Outbox>need.log.owner).client.top_up(need.peak, need.executable, need.memory, interrupted)
+    (<Outbox>need.log.owner).client.top_up(
+        need.peak, need.executable, need.memory, need.donates, interrupted
+    )
 
 
-cdef Error* lock_with_credit(Need need) noexcept nogil:
+cdef Error* lock_within_lease(Need need) noexcept nogil:
     """Takes the lock, unless it returns the reason why the command does not fit."""
     cdef Error* error
     lock()
@@ -32,7 +35,7 @@ cdef Error* lock_with_credit(Need need) noexcept nogil:
     return NULL
 
 
-cdef class Purse:
+cdef class Balance:
     cdef Log* log
 
     def __cinit__(self, Outbox outbox):
