@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from outboard.eager.knowledge import Kind, kind_of
-from outboard.eager.link import Lease, check_text
+from outboard.eager.remote_session import Resource
+from outboard.eager.shape_cache import AbstractValue, aval_of
 from outboard.eager.tensors import RemoteTensor
 from outboard.progress import Bar
+from outboard.wire.naming import check_text
 from outboard.wire.receivers import Receiver
 from outboard_proto.errors import Error
 from outboard_proto.shapes import TensorSpec
@@ -33,9 +34,10 @@ class Checkpoint:
     def __init__(self, session: Session, path: str) -> None:
         self.path = path
         self._session = session
-        self._lease = Lease(session._link)
-        reply = session._link.ask(
-            self._lease.id, open_checkpoint=OpenCheckpoint(path=check_text(path, _MAX_PATH_LENGTH))
+        self._resource = Resource(session._remote)
+        reply = session._remote.ask(
+            self._resource.id,
+            open_checkpoint=OpenCheckpoint(path=check_text(path, _MAX_PATH_LENGTH)),
         )
         specs = dict(zip(reply.names, map(TensorSpec.from_wire, reply.specs), strict=True))
         self.specs: Mapping[str, TensorSpec] = MappingProxyType(specs)
@@ -47,13 +49,13 @@ class Checkpoint:
         """Returns at once. Damaged data fails the tensor."""
         session, spec = self._session, self.specs.get(name)
         device = session._device_id(device)
-        session._link.spend(device, spec.nbytes if spec else 0)
-        kind = kind_of(spec) if spec else Kind(is_exact=False)
-        tensor = RemoteTensor(session, session._stream.new_ids(), device, kind)
+        session._remote.spend(device, spec.nbytes if spec else 0)
+        aval = aval_of(spec) if spec else AbstractValue(is_exact=False)
+        tensor = RemoteTensor(session, session._stream.new_ids(), device, aval)
         request = ReadCheckpoint(
-            checkpoint=self._lease.id, name=check_text(name, _MAX_PATH_LENGTH), device=device
+            checkpoint=self._resource.id, name=check_text(name, _MAX_PATH_LENGTH), device=device
         )
-        session._link.tell(tensor._id, read_checkpoint=request)
+        session._remote.tell(tensor._id, read_checkpoint=request)
         if spec is None:
             tensor.wait()  # for the server's reason, and the names that it suggests
         return tensor
@@ -90,8 +92,8 @@ class Checkpoint:
         return tensors
 
     def _bytes_read(self) -> int:
-        return self._session._link.ask(
-            get_progress=GetProgress(checkpoint=self._lease.id)
+        return self._session._remote.ask(
+            get_progress=GetProgress(checkpoint=self._resource.id)
         ).bytes_read
 
 

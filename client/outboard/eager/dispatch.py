@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from outboard.eager.context import context
 from outboard.eager.devices import CustomDevice, CustomTensor
-from outboard.eager.knowledge import Kind, Results
-from outboard.eager.link import OPERATION_BYTES, STRIDE_BYTES
 from outboard.eager.operations import Operation
+from outboard.eager.remote_session import OPERATION_BYTES, STRIDE_BYTES
+from outboard.eager.shape_cache import AbstractValue, ShapeCache
 from outboard.eager.tensors import DTYPE, RemoteTensor, Tensor
 from outboard.wire.receivers import Answer
 from outboard_proto.errors import Error, InvalidArgument
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from outboard.eager.session import Session
 
 Place: TypeAlias = int | CustomDevice
-Replay: TypeAlias = Tensor | int | None
+Randomness: TypeAlias = Tensor | int | None
 """What lets a gradient draw the same random numbers: a recorded state, or a node of a trace."""
 
 
@@ -30,25 +30,30 @@ def execute(
     operation: Operation,
     inputs: Sequence[Tensor],
     device: Place | None = None,
-    replay: Replay = None,
+    randomness: Randomness = None,
 ) -> list[Tensor]:
     trace = context.trace
     if trace is not None and trace.session is operation.session:
-        outputs, replay = trace.add(operation, inputs, replay if isinstance(replay, int) else 0)
-    elif replay is None or isinstance(replay, int):
+        outputs, randomness = trace.add(
+            operation, inputs, randomness if isinstance(randomness, int) else 0
+        )
+    elif randomness is None or isinstance(randomness, int):
         outputs = run_eagerly(operation, inputs, device)
     else:
-        outputs = run_eagerly(operation, [*inputs, replay], device)
+        outputs = run_eagerly(operation, [*inputs, randomness], device)
     if context.tapes:
-        record(operation, inputs, outputs, replay)
+        record(operation, inputs, outputs, randomness)
     return outputs
 
 
 def record(
-    operation: Operation, inputs: Sequence[Tensor], outputs: Sequence[Tensor], replay: Replay
+    operation: Operation,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    randomness: Randomness,
 ) -> None:
     if outputs:
-        backward = functools.partial(_backward, operation, inputs, outputs[0].device, replay)
+        backward = functools.partial(_backward, operation, inputs, outputs[0].device, randomness)
         for tape in context.tapes:
             tape._record(inputs, outputs, backward)
 
@@ -57,7 +62,7 @@ def _backward(
     operation: Operation,
     inputs: Sequence[Tensor],
     device: Place | None,
-    replay: Replay,
+    randomness: Randomness,
     cotangents: Mapping[int, Tensor],
     wanted: Sequence[int],
 ) -> Mapping[int, Tensor]:
@@ -65,7 +70,7 @@ def _backward(
     gradient = operation.gradient(dtypes, tuple(cotangents), tuple(wanted))
     if not gradient.positions:
         return {}
-    results = execute(gradient, [*inputs, *cotangents.values()], device, replay)
+    results = execute(gradient, [*inputs, *cotangents.values()], device, randomness)
     return dict(zip(gradient.positions, results, strict=True))
 
 
@@ -87,57 +92,57 @@ def run_eagerly(
         return _run_on_custom_device(operation, inputs, device)
 
     stream, count = session._stream, operation.output_count
-    key = (operation.token, *[tensor._kind.token for tensor in inputs])
-    kinds = session._results.get(key)
-    if is_new := kinds is None:
-        given = [tensor._kind for tensor in inputs]
-        kinds = session._results.add(key, given, count, operation.follows_specs)
-    assert kinds is not None
+    key = (operation.uid, *[tensor._aval.uid for tensor in inputs])
+    avals = session._shape_cache.get(key)
+    if is_new := avals is None:
+        given = [tensor._aval for tensor in inputs]
+        avals = session._shape_cache.add(key, given, count, operation.follows_specs)
+    assert avals is not None
     command = operation.command(device)
     command.id = first = stream.new_ids(count or 1)
     command.op.run.inputs.extend(ids)
     # The handles come first, so that their ids are released wherever Ctrl-C strikes.
     outputs: list[Tensor]
     if count == 1:
-        outputs = [RemoteTensor(session, first, device, kinds[0])]
+        outputs = [RemoteTensor(session, first, device, avals[0])]
     else:
-        outputs = [RemoteTensor(session, id, device, kind) for id, kind in enumerate(kinds, first)]
-    link = session._link
+        outputs = [RemoteTensor(session, id, device, aval) for id, aval in enumerate(avals, first)]
+    remote = session._remote
     if operation.has_effects:
-        link.has_effects = True
-    if link.quota is None:
+        remote.has_effects = True
+    if remote.quota is None:
         stream.send(command)
     else:  # an op cannot be waited for while its input may need this very thread
-        may_wait, ask = not link.pending, functools.partial(_ask_about, session, first, kinds)
-        link.quota.send_run(command, (key, device), device, may_wait, ask)
-    link.stride += OPERATION_BYTES
-    if link.stride >= STRIDE_BYTES:
-        link.pace(first if count else None)
+        may_wait, ask = not remote.pending, functools.partial(_ask_about, session, first, avals)
+        remote.quota.send_run(command, (key, device), device, may_wait, ask)
+    remote.stride += OPERATION_BYTES
+    if remote.stride >= STRIDE_BYTES:
+        remote.pace(first if count else None)
     if is_new:
-        _ask_about(session, first, kinds)
+        _ask_about(session, first, avals)
     return outputs
 
 
-def _ask_about(session: Session, first: int, kinds: Sequence[Kind]) -> list[Answer]:
-    """Ahead of need, so that the next turn of a loop finds them known."""
-    stream, lessons = session._stream, list[Answer]()
-    for id, kind in enumerate(kinds, first):
-        if not kind.is_settled:
+def _ask_about(session: Session, first: int, avals: Sequence[AbstractValue]) -> list[Answer]:
+    """Ahead of need, so that the next iteration of a loop finds them known."""
+    stream, answers = session._stream, list[Answer]()
+    for id, aval in enumerate(avals, first):
+        if not aval.is_settled:
             question = OpCommand(describe=Describe(tensor=id, need=DTYPE))
-            lessons.append(lesson := _Lesson(session._results, kind))
-            stream.send(Command(id=stream.new_ids(), op=question), receiver=lesson)
-    return lessons
+            answers.append(answer := _Description(session._shape_cache, aval))
+            stream.send(Command(id=stream.new_ids(), op=question), receiver=answer)
+    return answers
 
 
-class _Lesson(Answer):
+class _Description(Answer):
     """Is learnt even if nobody waits for it."""
 
-    def __init__(self, results: Results, kind: Kind) -> None:
+    def __init__(self, cache: ShapeCache, aval: AbstractValue) -> None:
         super().__init__()
-        self._results, self._kind = results, kind
+        self._shape_cache, self._aval = cache, aval
 
     def finish(self, reply: Reply) -> None:
-        self._results.learn(self._kind, TensorSpec.from_wire(reply.op.specs[0]))
+        self._shape_cache.learn(self._aval, TensorSpec.from_wire(reply.op.specs[0]))
         super().finish(reply)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from outboard.eager import dispatch, hosts, trees
 from outboard.eager.context import context
 from outboard.eager.devices import CustomDevice
-from outboard.eager.link import Lease
 from outboard.eager.operations import Operation
+from outboard.eager.remote_session import Resource
 from outboard.eager.tensors import Tensor
 from outboard.eager.tracing import Trace
 from outboard.eager.variables import Variable
@@ -43,7 +43,7 @@ class Function:
         self._session = session
         self._inputs = trees.outline(inputs)
         self.input_specs = [_spec_of(example) for example in trees.leaves(inputs)]
-        trace, lease = Trace(session), Lease(session._link)
+        trace, resource = Trace(session), Resource(session._remote)
         try:
             with context.changed(trace=trace, tapes=(), scope=None):
                 result = body(*trees.rebuild(inputs, map(trace.add_parameter, self.input_specs)))
@@ -51,7 +51,7 @@ class Function:
             uses = list(trace.variables.values())
             variables = [
                 TraceStep.Finish.Variable(
-                    variable=use.variable._lease.id,
+                    variable=use.variable._resource.id,
                     parameter=use.parameter,
                     assigned=use.current if use.is_assigned else None,
                 )
@@ -60,7 +60,7 @@ class Function:
             finish = TraceStep.Finish(
                 outputs=outputs, variables=variables, options=options, name=name
             )
-            reply = trace.ask(lease.id, finish=finish)
+            reply = trace.ask(resource.id, finish=finish)
             self._captures = trace.captures
         finally:
             trace.end()
@@ -73,14 +73,19 @@ class Function:
 
         def call(extra_outputs: int) -> Operation:
             message = operations_pb2.Operation(
-                function=lease.id,
+                function=resource.id,
                 output_count=len(outputs) + extra_outputs,
                 record=bool(extra_outputs),
             )
             is_fixed = all(shapes.is_known(variable.shape) for variable in self._read)
             follows_specs = is_fixed and not reply.positions
             return Operation(
-                session, name, message, follows_specs=follows_specs, has_effects=True, lease=lease
+                session,
+                name,
+                message,
+                follows_specs=follows_specs,
+                has_effects=True,
+                resource=resource,
             )
 
         self._calls: tuple[Operation, Operation] | None = (
@@ -137,7 +142,7 @@ class Function:
         question = ShowFunction(
             function=self._operations()[0].message.function, optimized=optimized
         )
-        return self._session._link.ask(show_function=question).text
+        return self._session._remote.ask(show_function=question).text
 
     def remove(self) -> None:
         """Free it and its name. Functions that call it, and calls under way, are not affected."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from outboard.eager.knowledge import new_token
-from outboard.eager.link import Lease
+from outboard.eager.remote_session import Resource
+from outboard.eager.shape_cache import new_uid
 from outboard.eager.signatures import Signature
 from outboard_proto import attributes, dtypes
 from outboard_proto.dtypes import DType
@@ -40,7 +40,7 @@ class Operation:
         attributes: Mapping[str, Any] | None = None,
         follows_specs: bool = True,
         has_effects: bool = False,
-        lease: Lease | None = None,
+        resource: Resource | None = None,
     ) -> None:
         self.session = session
         self.name = name
@@ -50,10 +50,10 @@ class Operation:
         self.follows_specs = follows_specs
         """Whether its inputs' shapes alone decide its outputs'."""
         self.has_effects = has_effects
-        self.token = new_token()
+        self.uid = new_uid()
         self.positions: Sequence[int] = ()
         """Of a gradient: the inputs of the forward operation that its outputs belong to."""
-        self._lease = lease  # of the function or variable that the message names
+        self._resource = resource  # of the function or variable that the message names
         self._commands: dict[int, bytes] = {}
         self._gradients: dict[Hashable, Operation] = {}
 
@@ -64,9 +64,7 @@ class Operation:
         self, inputs: Sequence[Tensor], device: int | CustomDevice | None = None
     ) -> list[Tensor]:
         """Run it now, unseen by tapes and traces."""
-        from outboard.eager.dispatch import run_eagerly
-
-        return run_eagerly(self, inputs, device)
+        return self.session._run_eagerly(self, inputs, device)
 
     def command(self, device_id: int) -> Command:
         """A new Run, which lacks its id and its inputs."""
@@ -84,13 +82,13 @@ class Operation:
         if (found := self._gradients.get(key)) is None:
             request = operations_pb2.Gradient(forward=self.message, outputs=outputs, inputs=inputs)
             question = FindConnected(gradient=request, dtypes=map(dtypes.to_wire, input_dtypes))
-            request.inputs[:] = self.session._link.ask(find_connected=question).positions
+            request.inputs[:] = self.session._remote.ask(find_connected=question).positions
             found = Operation(
                 self.session,
                 f"{self.name}Grad",
                 operations_pb2.Operation(gradient=request, output_count=len(request.inputs)),
                 follows_specs=self.follows_specs,
-                lease=self._lease,
+                resource=self._resource,
             )
             found.positions = request.inputs[:]
             if len(self._gradients) >= _MAX_GRADIENTS:
@@ -143,7 +141,7 @@ def explain_refusal(session: Session, message: operations_pb2.Operation, input_c
         gradient=operations_pb2.Gradient(forward=message),
         dtypes=[dtypes.to_wire(np.dtype(np.float32))] * input_count,
     )
-    session._link.ask(find_connected=question)
+    session._remote.ask(find_connected=question)
 
 
 def freeze(value: Any) -> Hashable:

@@ -9,8 +9,8 @@ import numpy as np
 
 from outboard.eager import dispatch, exports, trees
 from outboard.eager.context import context
-from outboard.eager.knowledge import kind_of
-from outboard.eager.link import Lease
+from outboard.eager.remote_session import Resource
+from outboard.eager.shape_cache import aval_of
 from outboard.eager.tensors import RemoteTensor, Tensor
 from outboard_proto.errors import InvalidArgument, Unimplemented
 from outboard_proto.formats import xla_pb2
@@ -30,13 +30,15 @@ class Program:
         self.device = device
         code, export = _read(source)
         self._leading = [] if export is None else self._check(export)
-        self._lease = Lease(session._link)
+        self._resource = Resource(session._remote)
         options = xla_pb2.CompileOptions()
         build = options.executable_build_options
         build.num_replicas = build.num_partitions = 1
         build.device_assignment.replica_count = build.device_assignment.computation_count = 1
         build.device_assignment.computation_devices.add(replica_device_ids=[device])
-        command = Command(id=self._lease.id, compile=Compile(options=options.SerializeToString()))
+        command = Command(
+            id=self._resource.id, compile=Compile(options=options.SerializeToString())
+        )
         compiled = session._stream.request(command, [np.frombuffer(code, np.uint8)])[0].compiled
         if compiled.callback_count:
             raise Unimplemented("a program with host callbacks runs only through the JAX plugin")
@@ -45,7 +47,7 @@ class Program:
         self.input_specs = list(map(TensorSpec.from_wire, parameters))
         """Of the inputs that it uses."""
         self.output_specs = [TensorSpec.from_wire(output.spec) for output in compiled.outputs]
-        self._kinds = list(map(kind_of, self.output_specs))
+        self._avals = list(map(aval_of, self.output_specs))
         self._donated = compiled.donated[:]
         copies = sum(TensorSpec.from_wire(compiled.parameters[i]).nbytes for i in self._donated)
         self._cost = compiled.bytes_added + copies, compiled.bytes_at_peak - compiled.bytes_added
@@ -88,12 +90,12 @@ class Program:
         ids = [x._id for x in inputs if isinstance(x, RemoteTensor) and x._session is session]
         if len(ids) < len(inputs):
             raise dispatch.foreign(self.name)
-        session._link.spend(device, *self._cost)
-        first = session._stream.new_ids(len(self._kinds) or 1)
+        session._remote.spend(device, *self._cost)
+        first = session._stream.new_ids(len(self._avals) or 1)
         outputs: list[Tensor] = [
-            RemoteTensor(session, id, device, kind) for id, kind in enumerate(self._kinds, first)
+            RemoteTensor(session, id, device, aval) for id, aval in enumerate(self._avals, first)
         ]
-        request = Execute(executable=self._lease.id, inputs=ids, keep=self._donated)
+        request = Execute(executable=self._resource.id, inputs=ids, keep=self._donated)
         session._stream.send(Command(id=first, execute=request))
         for tape in context.tapes:
             tape._record(inputs, outputs, _no_gradient)

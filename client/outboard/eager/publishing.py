@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from outboard.eager import dispatch
-from outboard.eager.knowledge import kind_of
 from outboard.eager.operators import Operators
+from outboard.eager.shape_cache import aval_of
 from outboard.eager.tensors import RemoteTensor
 from outboard.publishing import requests, structure
 from outboard.publishing.structure import Node
@@ -78,6 +78,6 @@ class _Reader(structure.Reader):
                 f"read its shards as variables, such as {name!r}, or attach it through JAX"
             )
         device = stream.welcome.platform.memories[stored.memory].device_id
-        tensor = RemoteTensor(self._session, stream.new_ids(), device, kind_of(spec))
+        tensor = RemoteTensor(self._session, stream.new_ids(), device, aval_of(spec))
         stream.send(requests.read_command(tensor._id, self._snapshot, position))
         return tensor

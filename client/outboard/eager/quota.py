@@ -32,20 +32,20 @@ class Quota:
     def send_run(
         self,
         command: Command,
-        kind: Hashable,
+        key: Hashable,
         device: int,
         may_wait: bool,
         ask_about_results: Callable[[], Sequence[Answer]],
     ) -> None:
         """A wait also learns what the results are, or the op that takes them would seem new too."""
-        if (cost := self._costs.get(kind)) is not None:
+        if (cost := self._costs.get(key)) is not None:
             self.spend(device, *cost)
         if cost is not None or not may_wait:
             self._stream.send(command)
             return
         command.op.run.report, answer = True, Answer()
         self._stream.send(command, receiver=answer)
-        lessons = ask_about_results()
+        descriptions = ask_about_results()
         try:
             report = answer.wait().op
         except ResourceExhausted:
@@ -54,8 +54,8 @@ class Quota:
             return
         if len(self._costs) >= _MAX_COSTS:
             self._costs.clear()
-        self._costs[kind] = report.bytes_added, report.bytes_at_peak - report.bytes_added
+        self._costs[key] = report.bytes_added, report.bytes_at_peak - report.bytes_added
         self._lease.deduct(report.bytes_added)
         with contextlib.suppress(Error):
-            for lesson in lessons:
-                lesson.wait()
+            for description in descriptions:
+                description.wait()

@@ -16,16 +16,17 @@ from outboard.eager.context import context
 from outboard.eager.devices import CustomDevice
 from outboard.eager.dispatch import Place
 from outboard.eager.functions import Function
-from outboard.eager.knowledge import Results, kind_of
-from outboard.eager.link import Link, check_text
 from outboard.eager.operations import Operation
 from outboard.eager.operators import Operators
 from outboard.eager.parallel import ParallelDevice
 from outboard.eager.programs import Program
+from outboard.eager.remote_session import RemoteSession
+from outboard.eager.shape_cache import ShapeCache, aval_of
 from outboard.eager.signatures import Signature
 from outboard.eager.tensors import PendingTensor, RemoteTensor, Tensor, fetch_all
 from outboard.eager.variables import Variable, VariableInfo
 from outboard.publishing import requests
+from outboard.wire.naming import check_text
 from outboard_proto.dtypes import DType
 from outboard_proto.errors import AlreadyExists, InvalidArgument, NotFound
 from outboard_proto.framing import Array
@@ -51,15 +52,17 @@ def connect(address: str | None = None) -> Session:
 class Session:
     """Any thread may use it."""
 
+    _run_eagerly = staticmethod(dispatch.run_eagerly)  # for operations, which are a layer below
+
     def __init__(self, address: str | None = None) -> None:
-        self._link = link = Link(address)
-        weakref.finalize(self, link.abandon).atexit = False
-        self._stream = link.stream
-        self._release = link.stream.release
-        self.id = link.stream.welcome.session_id
-        self.platform = link.stream.welcome.platform.name
-        self.devices = tuple(device.id for device in link.stream.welcome.platform.devices)
-        listing = link.ask(list_ops=ListOps()).signatures
+        self._remote = remote = RemoteSession(address)
+        weakref.finalize(self, remote.abandon).atexit = False
+        self._stream = remote.stream
+        self._release = remote.stream.release
+        self.id = remote.stream.welcome.session_id
+        self.platform = remote.stream.welcome.platform.name
+        self.devices = tuple(device.id for device in remote.stream.welcome.platform.devices)
+        listing = remote.ask(list_ops=ListOps()).signatures
         self._signatures = {message.name: Signature(message) for message in listing}
         self.ops: Mapping[str, Signature] = MappingProxyType(self._signatures)
         self._functions: dict[str, Function] = {}
@@ -69,7 +72,7 @@ class Session:
         self._operations: dict[Hashable, Operation] = {}
         self._numbers: dict[Hashable, Tensor] = {}
         self._windows: dict[Hashable, set[int | range]] = {}
-        self._results = Results()
+        self._shape_cache = ShapeCache()
         self._traced_results: dict[Hashable, list[TensorSpec]] = {}
 
     def __repr__(self) -> str:
@@ -85,17 +88,17 @@ class Session:
         if kind is None:
             self.close()
         elif issubclass(kind, Exception):
-            self._link.close_quietly()
+            self._remote.close_quietly()
         else:
-            self._link.close(sync=False)
+            self._remote.close(sync=False)
 
     def close(self) -> None:
         """Sync, and then free all that the session holds, even if that raised."""
-        self._link.close()
+        self._remote.close()
 
     def sync(self) -> None:
         """Wait for earlier variable updates and checks, and raise any unseen failure."""
-        self._link.sync()
+        self._remote.sync()
 
     def tensor(self, value: Any, dtype: Any = None, *, device: Place | str | None = None) -> Tensor:
         """Upload a copy of an array, a DLPack producer, a number or nested lists of numbers."""
@@ -115,8 +118,8 @@ class Session:
     ) -> PendingTensor:
         """A tensor whose value comes later, through its `attach`. The shape may be partial."""
         spec, device = TensorSpec(shape, dtype), self._device_id(device)
-        tensor = PendingTensor(self, self._stream.new_ids(), device, kind_of(spec))
-        self._link.pending.add(tensor._id)
+        tensor = PendingTensor(self, self._stream.new_ids(), device, aval_of(spec))
+        self._remote.pending.add(tensor._id)
         request = Declare(spec=spec.to_wire(), memory=self.devices.index(device))
         self._stream.send(Command(id=tensor._id, declare=request))
         return tensor
@@ -236,7 +239,7 @@ class Session:
     def _list_variables(
         self, container: str | None, name: str | None, owner: str
     ) -> list[VariableInfo]:
-        reply = self._link.ask(
+        reply = self._remote.ask(
             list_variables=ListVariables(container=container, name=name, owner=owner)
         )
         found = map(VariableInfo.from_wire, reply.variables)
@@ -260,7 +263,7 @@ class Session:
 
     def _binary(self, name: str, x: Any, y: Any) -> Tensor:
         """`run`, for an operator: quicker with two tensors, or a tensor and a number."""
-        if type(y) in _NUMBERS and type(x) is RemoteTensor and (spec := x._kind.spec):
+        if type(y) in _NUMBERS and type(x) is RemoteTensor and (spec := x._aval.spec):
             try:
                 y = self._as_tensor(y, spec.dtype, self._place_among([x], None))
             except InvalidArgument as error:
@@ -292,11 +295,11 @@ class Session:
             with context.changed(scope=None, tapes=()):
                 return place.constant(array)
         spec, device = TensorSpec(array.shape, array.dtype), self._device_id(place)
-        self._link.spend(device, array.nbytes)
-        tensor = RemoteTensor(self, self._stream.new_ids(), device, kind_of(spec))
+        self._remote.spend(device, array.nbytes)
+        tensor = RemoteTensor(self, self._stream.new_ids(), device, aval_of(spec))
         request = Upload(spec=spec.to_wire(), memory=self.devices.index(device))
         self._stream.send(Command(id=tensor._id, upload=request), [array])
-        self._link.stride += array.nbytes
+        self._remote.stride += array.nbytes
         return tensor
 
     def _place(self, device: Any) -> Place:

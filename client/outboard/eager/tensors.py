@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from outboard.eager import hosts
-from outboard.eager.knowledge import Kind, kind_of
 from outboard.eager.operators import Operators
+from outboard.eager.shape_cache import AbstractValue, aval_of
 from outboard.wire.receivers import Answer
 from outboard_proto import errors, shapes
 from outboard_proto.dtypes import DType
@@ -96,15 +96,15 @@ class Tensor(Operators):
 
 
 class RemoteTensor(Tensor):
-    __slots__ = ("_id", "_kind")
+    __slots__ = ("_aval", "_id")
 
     device: int
 
-    def __init__(self, session: Session, id: int, device: int, kind: Kind) -> None:
+    def __init__(self, session: Session, id: int, device: int, aval: AbstractValue) -> None:
         self._session = session
         self._id = id
         self.device = device
-        self._kind = kind
+        self._aval = aval
 
     def __del__(self) -> None:
         try:  # noqa: SIM105 (faster)
@@ -121,23 +121,23 @@ class RemoteTensor(Tensor):
 
     def _hint(self) -> TensorSpec | None:
         try:
-            return self._kind.spec or self._ask(DTYPE)
+            return self._aval.spec or self._ask(DTYPE)
         except Error:
             return None
 
     def _shape_if_known(self) -> tuple[int, ...] | None:
-        spec = self._kind.spec
+        spec = self._aval.spec
         return spec.shape if spec and shapes.is_known(spec.shape) else None
 
     @property
     def spec(self) -> TensorSpec:
-        spec = self._kind.spec
+        spec = self._aval.spec
         if spec is not None and shapes.is_known(spec.shape):
             return spec
         return self._ask(DTYPE, is_shown=True)
 
     def _describe(self, need: Describe.Need) -> TensorSpec:
-        spec = self._kind.spec
+        spec = self._aval.spec
         if spec is not None and (
             need == DTYPE or (spec.shape is not None and (need == RANK or None not in spec.shape))
         ):
@@ -150,16 +150,16 @@ class RemoteTensor(Tensor):
         return self._learn(TensorSpec.from_wire(reply.op.specs[0]))
 
     def _learn(self, spec: TensorSpec) -> TensorSpec:
-        self._session._results.learn(self._kind, spec)
-        if not self._kind.is_exact:
-            self._kind = kind_of(spec)
+        self._session._shape_cache.learn(self._aval, spec)
+        if not self._aval.is_exact:
+            self._aval = aval_of(spec)
         return spec
 
     def _request(self, command: Command) -> tuple[Reply, memoryview]:
         try:
             return self._session._stream.request(command)
         except Error as error:
-            self._session._link.note_raised(error)
+            self._session._remote.note_raised(error)
             raise
 
     def numpy(self) -> Array:
@@ -172,8 +172,8 @@ class RemoteTensor(Tensor):
         return command
 
     def _array(self, reply: Reply, data: memoryview) -> Array:
-        kind = self._kind
-        spec = kind.spec if kind.is_exact and kind.is_settled else None
+        aval = self._aval
+        spec = aval.spec if aval.is_exact and aval.is_settled else None
         spec = spec or self._learn(TensorSpec.from_wire(reply.array))
         return np.ndarray(spec.known_shape, spec.dtype, data)
 
@@ -198,7 +198,7 @@ def fetch_all(tensors: Sequence[Any]) -> list[Any]:
         try:
             values.append(tensor._array(answer.wait(), answer.data))
         except Error as error:
-            tensor._session._link.note_raised(error)
+            tensor._session._remote.note_raised(error)
             raise
     return values
 
@@ -209,7 +209,7 @@ class PendingTensor(RemoteTensor):
     __slots__ = ()
 
     def __del__(self) -> None:
-        self._session._link.pending.discard(self._id)
+        self._session._remote.pending.discard(self._id)
         super().__del__()
 
     def attach(self, value: Any) -> None:
@@ -217,14 +217,14 @@ class PendingTensor(RemoteTensor):
         array = hosts.to_array(value, hosts.dtype_for(value, self.dtype))
         spec = TensorSpec(array.shape, array.dtype)
         command = Command(attach=Attach(tensor=self._id, spec=spec.to_wire()))
-        self._session._link.spend(self.device, array.nbytes)
+        self._session._remote.spend(self.device, array.nbytes)
         self._session._stream.request(command, [array])
-        self._session._link.pending.discard(self._id)
-        self._kind = kind_of(spec)
+        self._session._remote.pending.discard(self._id)
+        self._aval = aval_of(spec)
 
     def fail(self, reason: str | Exception) -> None:
         """Fail it, and all that depends on it. A reason that is no `outboard.Error` is Aborted."""
-        link = self._session._link
-        if self._id not in link.pending:
+        remote = self._session._remote
+        if self._id not in remote.pending:
             raise FailedPrecondition("only a pending tensor can fail, but this one has its outcome")
-        link.fail(self._id, reason if isinstance(reason, Error) else errors.Aborted(str(reason)))
+        remote.fail(self._id, reason if isinstance(reason, Error) else errors.Aborted(str(reason)))

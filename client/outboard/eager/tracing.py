@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from outboard.eager.context import context
 from outboard.eager.dispatch import foreign
-from outboard.eager.link import Lease
 from outboard.eager.operations import Operation
+from outboard.eager.remote_session import Resource
 from outboard.eager.tensors import Tensor
 from outboard_proto import shapes
 from outboard_proto.errors import FailedPrecondition, InvalidArgument
@@ -70,23 +70,23 @@ class Trace:
         self._outer = context.trace
         self._captured: dict[int, int] = {}
         self._parameter_count = self._node_count = 0
-        self._lease: Lease | None = Lease(session._link)
-        session._link.tell(self._lease.id, begin_trace=BeginTrace())
+        self._resource: Resource | None = Resource(session._remote)
+        session._remote.tell(self._resource.id, begin_trace=BeginTrace())
 
     def end(self) -> None:
-        self._lease = None
+        self._resource = None
         self.captures, self.variables, self._captured = [], {}, {}
 
     def ask(self, id: int = 0, **step: Any) -> OpReply:
-        return self.session._link.ask(id, trace_step=self._step(**step))
+        return self.session._remote.ask(id, trace_step=self._step(**step))
 
     def _step(self, **step: Any) -> TraceStep:
-        if self._lease is None:
+        if self._resource is None:
             raise FailedPrecondition("this tensor's trace has ended")
-        return TraceStep(trace=self._lease.id, **step)
+        return TraceStep(trace=self._resource.id, **step)
 
     def add_parameter(self, spec: TensorSpec) -> TracedTensor:
-        self.session._link.tell(0, trace_step=self._step(parameter=spec.to_wire()))
+        self.session._remote.tell(0, trace_step=self._step(parameter=spec.to_wire()))
         self._parameter_count += 1
         self.specs.append(spec)
         return TracedTensor(self, len(self.specs) - 1)
@@ -117,9 +117,9 @@ class Trace:
             operation=operation.message, inputs=numbers, forward_node=forward_node
         )
         remembered = self.session._traced_results
-        key = (operation.token, *[self.specs[number] for number in numbers])
+        key = (operation.uid, *[self.specs[number] for number in numbers])
         if (specs := remembered.get(key)) is not None:
-            self.session._link.tell(0, trace_step=self._step(node=node))
+            self.session._remote.tell(0, trace_step=self._step(node=node))
         else:
             specs = list(map(TensorSpec.from_wire, self.ask(node=node).specs))
             if len(remembered) >= _MAX_REMEMBERED:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from outboard.eager import dispatch
 from outboard.eager.context import context
-from outboard.eager.knowledge import kind_of
-from outboard.eager.link import Lease
 from outboard.eager.operations import Operation
 from outboard.eager.operators import Operators
+from outboard.eager.remote_session import Resource
+from outboard.eager.shape_cache import aval_of
 from outboard.eager.tensors import RemoteTensor, Tensor
 from outboard_proto.dtypes import DType
 from outboard_proto.errors import InvalidArgument
@@ -55,13 +55,13 @@ class Variable(Operators):
     ) -> None:
         self.name, self.container, self.spec, self.device = name or None, container, spec, device
         self._session = session
-        self._lease = Lease(session._link)
-        self._key: Hashable = (id(session), owner, container, name or self._lease.id)
+        self._resource = Resource(session._remote)
+        self._key: Hashable = (id(session), owner, container, name or self._resource.id)
         self._accesses: dict[int, Operation] = {}
         request = OpenVariable(
             container=container, name=name, spec=spec.to_wire(), device=device, owner=owner
         )
-        session._link.tell(self._lease.id, open_variable=request)
+        session._remote.tell(self._resource.id, open_variable=request)
 
     def __repr__(self) -> str:
         where = f" in {self.container!r}" if self.container else ""
@@ -91,7 +91,7 @@ class Variable(Operators):
 
     def _watched(self, value: Tensor) -> Tensor:
         if isinstance(value, RemoteTensor):
-            value._kind = kind_of(self.spec)
+            value._aval = aval_of(self.spec)
         for tape in context.tapes:
             tape._record_read(self, value)
         return value
@@ -133,7 +133,7 @@ class Variable(Operators):
         if (operation := self._accesses.get(action)) is None:
             is_read = action == Access.ACTION_READ
             message = operations_pb2.Operation(
-                access=Access(variable=self._lease.id, action=action), output_count=int(is_read)
+                access=Access(variable=self._resource.id, action=action), output_count=int(is_read)
             )
             operation = self._accesses[action] = Operation(
                 self._session,

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from outboard.eager.link import check_text
+from outboard.wire.naming import check_text
 from outboard_proto.errors import InvalidArgument, ResourceExhausted
 from outboard_proto.framing import MAX_FRAME_BYTES
 from outboard_proto.v1.ops_pb2 import OpCommand, OpReply

@@ -1,4 +1,4 @@
-"""The name under which a session shows in `status` and `top`."""
+"""Names that go to a server: a session's own, for `status` and `top`, and those of its objects."""
 
 from __future__ import annotations
 
@@ -12,12 +12,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from outboard import settings
+from outboard_proto.errors import InvalidArgument
 
 _MAX_ARGUMENT_CHARACTERS = 60
 _OPTION = re.compile(r"(--?|\+*)[A-Za-z][\w.-]{0,31}", re.ASCII)
 _NUMBER = re.compile(r"-?(?:[0-9]{1,6}(?:\.[0-9]{0,8})?|\.[0-9]{1,8})(?:[eE][-+]?[0-9]{1,2})?")
 _CONFIGURATION = re.compile(r"[\w./~-]*?([\w.-]{1,24}\.(?:ya?ml|toml|json|gin|py))", re.ASCII)
 _SECRET = re.compile(r"pass|pw|pin|secret|token|key|auth|cred|otp|code|^-p$", re.IGNORECASE)
+
+
+def check_text(text: str, limit: int = 1024) -> str:
+    """Refuse at once a name that could not be sent, or that the server would refuse later."""
+    with contextlib.suppress(TypeError, UnicodeError):
+        str.encode(text)
+        if len(text) <= limit:
+            return text
+    raise InvalidArgument(
+        f"a name or a path is text of at most {limit} characters, unlike {text!r:.80}"
+    )
 
 
 def session_name() -> str:

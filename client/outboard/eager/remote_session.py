@@ -1,4 +1,4 @@
-"""A session's connection: its requests, the failures that nobody has seen, and its end."""
+"""The server's session behind a `Session`: requests, failures that nobody has seen, and its end."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _MAX_RAISED = 4096
 STRIDE_BYTES = 256 << 20
 """A program gets at most two strides ahead of its device, in uploads and in operations."""
 OPERATION_BYTES = STRIDE_BYTES // 4096
-_open_links: set[Link] = set()
+_open: set[RemoteSession] = set()
 
 
-class Link:
-    """It does not refer to its session, so that it can close when that is collected."""
+class RemoteSession:
+    """It does not refer to its `Session`, so that it can close when that is collected."""
 
     def __init__(self, address: str | None) -> None:
         # Here, so that importing the package does not start gRPC.
@@ -56,7 +56,7 @@ class Link:
                 self._embedded.stop()
             raise
         self.quota = Quota(self.stream) if self.stream.welcome.credit.quota else None
-        _open_links.add(self)
+        _open.add(self)
 
     def ask(self, id: int = 0, **request: Any) -> OpReply:
         return self.stream.request(Command(id=id, op=OpCommand(**request)))[0].op
@@ -115,9 +115,9 @@ class Link:
             raise error
 
     def close(self, sync: bool = True) -> None:
-        if self not in _open_links or os.getpid() != self._pid:
+        if self not in _open or os.getpid() != self._pid:
             return
-        _open_links.discard(self)
+        _open.discard(self)
         try:
             if sync and self.has_effects:
                 for id in self.pending.copy():
@@ -136,34 +136,23 @@ class Link:
 
     def abandon(self) -> None:
         """For the garbage collector, which may run on the threads that closing waits for."""
-        if self in _open_links:
+        if self in _open:
             threading.Thread(target=self.close_quietly, name="outboard-close").start()
 
 
-class Lease:
+class Resource:
     """An id on the server, which is released with this object."""
 
-    def __init__(self, link: Link) -> None:
-        self._stream = link.stream
+    def __init__(self, remote: RemoteSession) -> None:
+        self._stream = remote.stream
         self.id = 0
-        self.id = link.stream.new_ids()
+        self.id = remote.stream.new_ids()
 
     def __del__(self) -> None:
         self._stream.release(self.id)
 
 
-def check_text(text: str, limit: int = 1024) -> str:
-    """Refuse at once a name that could not be sent, or that the server would refuse later."""
-    with contextlib.suppress(TypeError, UnicodeError):
-        str.encode(text)
-        if len(text) <= limit:
-            return text
-    raise errors.InvalidArgument(
-        f"a name or a path is text of at most {limit} characters, unlike {text!r:.80}"
-    )
-
-
 @atexit.register
 def _close_all() -> None:
-    for link in _open_links.copy():
-        link.close_quietly()
+    for remote in _open.copy():
+        remote.close_quietly()
