@@ -16,7 +16,7 @@ from outboard.wire.connection import CONNECT_SECONDS, ConnectionEnded, Unproven
 from outboard.wire.grpc_internals import Duplex, grpc
 from outboard.wire.proving import Challenge, ProvenCall
 from outboard.wire.routes import WHOLE_ADDRESS, Route
-from outboard_proto import challenges, errors, rpc, versions
+from outboard_proto import challenges, errors, rpc
 from outboard_proto.addresses import Address
 from outboard_proto.v1.status_pb2 import ServerStatus, StatusRequest
 
@@ -85,7 +85,7 @@ class Channel:
             if ending.code == errors.Unimplemented.code and is_newer:
                 self.call("Status", StatusRequest(), ServerStatus)  # which only Outboard answers
                 raise errors.Unimplemented(
-                    f"{self.route} is too old for this command; upgrade it to {versions.OUTBOARD}"
+                    f"{self.route} is too old for this command; upgrade it to match this client"
                 ) from None
             raise self.explain(ending) from (ending if isinstance(ending, Unproven) else None)
         return response.FromString(data)
