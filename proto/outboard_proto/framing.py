@@ -203,8 +203,11 @@ class Reassembly:
 
     def begin(self, id: int, into: memoryview, data: memoryview, then: Callable[[], None]) -> None:
         """Call `then` once `into` is full."""
-        self._open[id] = into, then
+        self.expect(id, into, then)
         self.add(id, data)
+
+    def expect(self, id: int, into: memoryview, then: Callable[[], None]) -> None:
+        self._open[id] = into, then
 
     def place(self, items: Sequence[Command] | Sequence[Reply], size: int) -> memoryview | None:
         """Where to receive a frame's data, if all of it is the next chunk of one transfer.

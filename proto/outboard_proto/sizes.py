@@ -1,8 +1,11 @@
-"""Sizes, as people read them."""
+"""Sizes: what an array costs beyond its data, and how people read them."""
 
 from __future__ import annotations
 
 from rich.filesize import pick_unit_and_suffix
+
+ARRAY_OVERHEAD = 2048
+"""The server's host memory for one buffer, which quotas count beside its data."""
 
 
 def format_size(size: int) -> str:

@@ -1,4 +1,4 @@
-"""What all sessions share."""
+"""What all sessions share, put together."""
 
 from __future__ import annotations
 
@@ -6,19 +6,26 @@ import secrets
 from collections.abc import Callable
 
 from outboard_proto import versions
-from outboard_proto.v1.status_pb2 import ServerStatus, TokenStatus
+from outboard_proto.errors import Error
+from outboard_proto.v1.outboard_pb2 import Welcome
+from outboard_proto.v1.status_pb2 import PoolStatus, ServerStatus, TokenStatus
+from outboard_server import opapi
 from outboard_server.access.authentication import RefusalLog
-from outboard_server.access.enforcement import Enforcer
-from outboard_server.access.eviction import Evictor
 from outboard_server.access.tokens import TokenBook
-from outboard_server.compiler import Compiler
-from outboard_server.eager import SharedOps
-from outboard_server.memory.pools import Pools
-from outboard_server.monitoring.meters import Meters
-from outboard_server.process.vitals import Vitals
-from outboard_server.scheduling.dispatcher import Dispatcher
+from outboard_server.activity import Activity, Meters
+from outboard_server.enforcement import Enforcer
+from outboard_server.opapi.plans import XlaPlanner
+from outboard_server.session.runner import Runner, Stream
+from outboard_server.session.runtime import Runtime
+from outboard_server.session.state import SessionState
+from outboard_server.session.tasks import Caller
 from outboard_server.settings import Settings
 from outboard_server.transport.registry import SessionRegistry
+from outboard_server.variables.checkpoints import CheckpointCommands, Library
+from outboard_server.variables.persistence import PublicationStore
+from outboard_server.variables.publications import PublicationCommands
+from outboard_server.variables.store import VariableStore
+from outboard_server.worker.local import LocalWorker
 from outboard_server.xla.backend import Backend
 
 
@@ -26,52 +33,99 @@ class Host:
     def __init__(
         self, backend: Backend, settings: Settings, tokens: TokenBook, refusals: RefusalLog
     ) -> None:
-        self.backend = backend
-        self.settings = settings
-        self.tokens = tokens
+        self.settings, self.tokens, self.refusals = settings, tokens, refusals
+        self.resume_grace = settings.resume_grace
+        self.welcome = Welcome(
+            protocol_version=versions.PROTOCOL,
+            outboard_version=versions.OUTBOARD,
+            jaxlib_version=backend.jaxlib_version,
+            platform=backend.description,
+        )
         self.meters = Meters()
-        self.compiler = Compiler(backend, settings)
-        self.pools = Pools(backend, settings)
-        self.dispatcher = Dispatcher(backend.devices, runs_in_order=backend.platform != "cpu")
-        self.ops = SharedOps(self)
-        self.vitals = Vitals(self)
-        self.registry = SessionRegistry(self)
-        self.evictor = Evictor(self)
-        self.enforcer = Enforcer(self)
-        self.refusals = refusals
-        self.sharded_launches = 0
-        self._instance = secrets.token_hex(8)
+        self.worker = worker = LocalWorker(backend, settings)
+        is_cpu = backend.platform == "cpu"
+        self.runtime = runtime = Runtime(worker, worker.capacities, backend.devices, is_cpu)
+        variables = VariableStore(runtime.ledger, runtime.lock)
+        live = [entry.token for entry in tokens.entries()]
+        self.publications = PublicationStore(variables, worker, settings, live)
+        self.registry = SessionRegistry(self, lambda: worker.tidy_soon(self._is_deserted))
+        self.enforcer = Enforcer(tokens, self.registry, runtime, self.publications)
         self.on_stopping: Callable[[], object] = lambda: None
+        self._library = Library(settings.data_dir, worker)
+        self._planner = XlaPlanner(worker.compiler, backend)
+        self._instance = secrets.token_hex(8)
+        worker.probe.on_broken = self.end_sessions
+
+    def new_runner(self, caller: Caller, stream: Stream) -> Runner:
+        runtime, worker, token = self.runtime, self.worker, caller.token
+        with runtime.lock:
+            name, quota = f"session {caller.session_id}", self.settings.session_memory
+            account = runtime.ledger.open(name, quota, token.name, token.memory)
+            state = SessionState(caller, account, runtime.admission, worker, Activity(self.meters))
+            PublicationCommands(state, self.publications, self._library, worker)
+            CheckpointCommands(state, self._library, worker)
+            opapi.install(state, worker, self._planner, self.publications)
+            return Runner(state, runtime, stream)
+
+    def refuse_sessions(self, reason: Error) -> None:
+        self.registry.refusal = reason
+        self.on_stopping()
+
+    def end_sessions(self, reason: Error) -> None:
+        self.refuse_sessions(reason)
+        for session in self.registry.sessions():
+            session.end(reason)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether clients' work may be holding up the devices. Takes no lock."""
+        residents = list(self.runtime.admission.eviction.residents.values())
+        return any(each.claims or each.account.inline for each in residents)
+
+    def seconds_by_token(self) -> dict[str, float]:
+        with self.runtime.lock:
+            return self.runtime.admission.seconds_by_token()
 
     def status(self) -> ServerStatus:
         """Of every session, whatever its token."""
+        seconds, ledger = self.seconds_by_token(), self.runtime.ledger
         sessions, executions = self.registry.status()
-        pools, tokens = self.pools.status(), self._token_status()
+        with self.runtime.lock:
+            pools = [
+                PoolStatus(
+                    device_ids=[
+                        each.device_id for each in self.worker.memories if each.pool == pool
+                    ],
+                    bytes_in_use=sum(each.resident[pool] for each in ledger.accounts),
+                    bytes_limit=ledger.capacities[pool],
+                )
+                for pool in ledger.device_pools
+            ]
+            tokens = [
+                TokenStatus(
+                    name=name,
+                    bytes_in_use=sum(each.bytes_in_use for each in tenant.accounts),
+                    bytes_swapped=sum(sum(each.swapped) for each in tenant.accounts),
+                    device_seconds=seconds.get(name, 0),
+                )
+                for name, tenant in ledger.tenants.items()
+                if len(tenant.accounts) > 1 or tenant.account.holdings
+            ]
+            swapped = sum(sum(each.swapped) for each in ledger.accounts)
         return ServerStatus(
             instance=self._instance,
             outboard_version=versions.OUTBOARD,
-            jaxlib_version=self.backend.jaxlib_version,
-            platform=self.backend.platform,
-            devices=self.backend.description.devices,
+            jaxlib_version=self.welcome.jaxlib_version,
+            platform=self.welcome.platform.name,
+            devices=self.welcome.platform.devices,
             bytes_in_use=sum(pool.bytes_in_use for pool in pools),
-            bytes_swapped=sum(token.bytes_swapped for token in tokens),
+            bytes_swapped=swapped,
             pools=pools,
             tokens=tokens,
-            compilations=self.compiler.compilations,
+            compilations=self.worker.compiler.compilations,
             executions=executions,
             sessions=sessions,
         )
 
-    def _token_status(self) -> list[TokenStatus]:
-        seconds = self.enforcer.seconds_by_token()
-        with self.pools.lock:
-            return [
-                TokenStatus(
-                    name=name,
-                    bytes_in_use=max(sum(each.bytes_in_use for each in tenant.accounts), 0),
-                    bytes_swapped=sum(sum(each.swapped) for each in tenant.accounts),
-                    device_seconds=seconds.get(name, 0),
-                )
-                for name, tenant in self.pools.ledger.tenants.items()
-                if len(tenant.accounts) > 1 or tenant.estate.holdings
-            ]
+    def _is_deserted(self) -> bool:
+        return not self.runtime.recipients

@@ -1,36 +1,34 @@
 """Async-value tensors: device values that exist before their buffers do.
 
-A tensor starts pending or, made from a buffer, ready. `Tensor.become` alone changes its state:
-
-    pending -> ready | failed | released
-    ready   -> released
-    failed  -> released
-
-"Ready" means that it has a buffer. The device may still be computing that buffer's contents.
+An id names a `Pending` until the `Tensor` or the `Failed` that it stands for takes its place. A
+`Tensor` has a buffer, whose contents the device may still be computing.
 """
 
 from __future__ import annotations
 
-import enum
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from outboard_proto import shapes
-from outboard_proto.errors import Error, Internal, InvalidArgument
+from outboard_proto import dtypes, shapes
+from outboard_proto.errors import Error, InvalidArgument, ResourceExhausted
+from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import tensor_pb2
 
-if TYPE_CHECKING:
-    from outboard_proto.framing import Array
-    from outboard_server.memory.ledger import Account
-    from outboard_server.store import Job
-
 MAX_EXTENT = (1 << 56) - 1
+SMALL_BYTES = 256
+"""An array's bookkeeping takes far more than this."""
+BULK_BYTES = 32 << 20
+"""From here on, malloc maps and unmaps each block by itself."""
 
 Buffer: TypeAlias = Any
-"""One device's array. Only the `xla` package looks inside."""
+"""The worker's handle of one device's array."""
+
+
+class OutOfMemory(ResourceExhausted):
+    """The device's allocator refused, and nothing was consumed, so more room may help."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +77,24 @@ def tensor_type(spec: TensorSpec | None, memory: Memory | None) -> TensorType:
 UNKNOWN = tensor_type(None, None)
 
 
+def as_array(spec: TensorSpec) -> TensorSpec:
+    """At run time, JAX has an empty array stand for a token."""
+    return TensorSpec([0], "bool") if spec.dtype == dtypes.TOKEN else spec
+
+
+def check_fit(declared: TensorType, actual: TensorType) -> None:
+    if declared is actual or declared.spec is None or actual.spec is None:
+        return
+    if not declared.spec.admits(actual.spec):
+        raise InvalidArgument(
+            f"the tensor was declared as {declared.spec}, but its value is {actual.spec}"
+        )
+
+
 class Swapped:
     """An array that is off its device. Any thread may read it."""
 
+    __slots__ = ()
     layout: object = None
     """How it lay on the device, unless that was the default."""
 
@@ -93,102 +106,44 @@ class Swapped:
         """Raise the error of the program that should have computed it, if there was one."""
 
 
-class Storage:
-    """Keeps a buffer that tensors and variables share, or that may be off its device.
-
-    Its value never changes, and it is never donated. Any thread may read `contents`. All other
-    changes are the ledger's.
-    """
+class Tensor:
+    """Its value never changes. The ledger keeps all that does: who holds it, and where it lies."""
 
     __slots__ = (
+        *("type", "buffer", "swapped", "holds", "holders", "payer", "pins", "writer"),
         "__weakref__",
-        "contents",
-        "holders",
-        "is_leaving",
-        "is_resident",
-        "is_shared",
-        "last_used",
-        "payer",
-        "pins",
-        "type",
     )
 
-    def __init__(
-        self, type: TensorType, contents: Buffer | Swapped, is_shared: bool = True
-    ) -> None:
+    def __init__(self, type: TensorType, buffer: Buffer, payer: Any, writer: Any = None) -> None:
         self.type = type
-        self.contents = contents
-        self.is_shared = is_shared
-        """If not, it is only on loan from one tensor, which takes its buffer back."""
-        self.is_resident = not isinstance(contents, Swapped)
-        """Whether it has room on its device. Its contents may still be on their way."""
-        self.is_leaving = False
-        """Its buffer is being copied off the device."""
-        self.holders: dict[Account, None] = {}
-        self.payer: Account | None = None
+        self.buffer = buffer
+        """Absent while it is `swapped`, so that the usual case costs no test."""
+        self.swapped: Swapped | Buffer | None = None
+        """Its contents off the device or, on its way there, the buffer that is being copied."""
+        self.holds = 1
+        """By ids, tasks and variables. With more than one, it is not donated."""
+        self.holders: dict[Any, int] | None = None
+        """Each account's holds, once a variable has had it. Until then, all are the payer's."""
+        self.payer = payer
         self.pins = 0
-        self.last_used = -math.inf
-
-
-class State(enum.IntEnum):
-    PENDING = 0
-    READY = 1
-    FAILED = 2
-    RELEASED = 3
-
-
-PENDING, READY, FAILED, RELEASED = State
-_NEXT = ((READY, FAILED, RELEASED), (RELEASED,), (RELEASED,), ())
-
-
-class Tensor:
-    __slots__ = ("buffer", "error", "holds", "state", "storage", "type", "waiters")
-
-    buffer: Buffer
-    """Absent while it has a storage, so that the usual case costs no test."""
-    error: Error
-    waiters: list[Job]
-
-    def __init__(self, type: TensorType, buffer: Buffer = None) -> None:
-        self.type = type
-        self.buffer = buffer
-        self.holds = 1  # its id, and each job that will read it
-        self.storage: Storage | None = None
-        if buffer is None:
-            self.state = PENDING
-            self.waiters = []
-        else:
-            self.state = READY
-
-    def become(self, state: State, buffer: Buffer = None) -> None:
-        if state not in _NEXT[self.state]:
-            raise Internal(f"tensor {self.type.spec} cannot go from {self.state!r} to {state!r}")
-        self.state = state
-        self.buffer = buffer
+        """By work that needs it to stay where it is, even if nobody holds it any more."""
+        self.writer = writer
+        """The launch that computes it, if anything watches for that to end."""
 
     @classmethod
-    def of(cls, storage: Storage) -> Tensor:
-        """A view that no store holds."""
-        tensor = cls(storage.type, storage)
-        tensor.keep_in(storage)
+    def stored(cls, type: TensorType, contents: Swapped) -> Tensor:
+        """One that has yet to be loaded, and that nobody holds."""
+        tensor = cls(type, None, None)
+        tensor.swapped, tensor.holds, tensor.holders = contents, 0, {}
+        del tensor.buffer
         return tensor
-
-    def keep_in(self, storage: Storage) -> None:
-        self.storage = storage
-        del self.buffer
 
     @property
     def contents(self) -> Buffer | Swapped:
-        """Of a tensor that is ready."""
-        return self.buffer if self.storage is None else self.storage.contents
-
-    @property
-    def is_shared(self) -> bool:
-        return self.storage is not None and self.storage.is_shared
+        return self.buffer if self.swapped is None else self.swapped
 
     @property
     def spec(self) -> TensorSpec:
-        """Of a tensor that is ready or was declared with one."""
         assert self.type.spec is not None
         return self.type.spec
 
@@ -196,3 +151,24 @@ class Tensor:
     def memory(self) -> Memory:
         assert self.type.memory is not None
         return self.type.memory
+
+
+class Pending:
+    __slots__ = ("id", "type", "value", "waiters")
+
+    def __init__(self, id: int | None, type: TensorType) -> None:
+        self.id = id
+        """None if it never had one, or that has been released."""
+        self.type = type
+        self.waiters: dict[Any, int] = {}
+        """How often each task lists it among its inputs."""
+        self.value: Tensor | Failed | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Failed:
+    error: Error
+    type: TensorType = UNKNOWN
+
+
+AsyncValue: TypeAlias = Tensor | Pending | Failed

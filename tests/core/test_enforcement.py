@@ -5,9 +5,10 @@ import threading
 from unittest import mock
 
 from outboard_server.access.enforcement import Enforcer
+from outboard_server.scheduling.dispatcher import Dispatcher
+
 from outboard_server.access.rights import Token
 from outboard_server.access.tokens import TokenBook
-from outboard_server.scheduling.dispatcher import Dispatcher
 
 
 def test_a_running_session_gets_the_weight_that_another_server_wrote(tmp_path):

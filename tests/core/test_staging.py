@@ -4,21 +4,21 @@ import threading
 
 import numpy as np
 
-from outboard_server.memory.staging import SMALLEST_KEPT, Disposal, StagingMemory
+from outboard_server.xla.staging import BULK_BYTES, Disposal, StagingMemory
 from servers import eventually
 
 
 def test_a_block_returns_after_its_last_view_and_then_expires():
     memory = StagingMemory()
-    first = memory.take(SMALLEST_KEPT)
+    first = memory.take(BULK_BYTES)
     address = first.ctypes.data
     view = np.ndarray((4,), np.float32, first, 64)[1:].view(np.uint8)
     del first
-    second = memory.take(SMALLEST_KEPT)
+    second = memory.take(BULK_BYTES)
     assert second.ctypes.data != address
     del view
     assert len(memory._spare) == 1
-    assert memory.take(SMALLEST_KEPT).ctypes.data == address
+    assert memory.take(BULK_BYTES).ctypes.data == address
     eventually(lambda: not memory._spare)
 
 

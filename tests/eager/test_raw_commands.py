@@ -5,15 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from outboard.wire.stream import CommandStream
 from outboard_proto import errors
 from outboard_proto.errors import InvalidArgument, NotFound, ResourceExhausted
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.outboard_pb2 import Command
-from outboard_server.eager.ordering import Turn, Turns
 
 SCALAR = TensorSpec([]).to_wire()
 
@@ -170,17 +167,3 @@ def test_an_id_in_use_ends_the_session(client):
     with pytest.raises(errors.InvalidArgument, match="already in use"):
         client.tell(client.tell(begin_trace={}), begin_trace={})
         client.ask(sync={})
-
-
-@settings(max_examples=200)
-@given(st.lists(st.sets(st.integers(0, 3), min_size=1), max_size=8), st.randoms())
-def test_a_turn_begins_exactly_when_all_earlier_ones_with_its_keys_are_over(key_sets, chance):
-    turns, begun = Turns(), set()
-    every = [Turn(list(keys), lambda i=i: begun.add(i)) for i, keys in enumerate(key_sets)]
-    for turn in every:
-        turns.join(turn)
-    for leaving in chance.sample(every, len(every)):
-        for i, turn in enumerate(every):
-            blockers = [x for x in every[:i] if not x.over and set(x.keys) & set(turn.keys)]
-            assert turn.over or (i in begun) == (not blockers)
-        turns.leave(leaving)

@@ -6,7 +6,7 @@ from servers import OUTBOARD, run_command, run_python
 
 NOISY = r"""
     import logging, sys, threading, warnings
-    from outboard_server.monitoring import logs
+    from outboard_server import logs
 
     logs.configure({as_json}, "{level}")
     log = logging.getLogger("outboard_server.test")

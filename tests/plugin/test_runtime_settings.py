@@ -57,7 +57,8 @@ def test_each_setting_without_effect_is_named_once(four_device_server, tmp_path)
         OUTBOARD_ADDRESS=four_device_server.address,
         JAX_NUM_CPU_DEVICES=8,
         JAX_PLATFORMS="cuda",
-        XLA_FLAGS=f"--xla_dump_to={tmp_path} --xla_cpu_enable_fast_math=false",
+        XLA_FLAGS=f"--xla_dump_to={tmp_path} --xla_cpu_enable_fast_math=false "
+        "--xla_disable_all_hlo_passes=false",
         LIBTPU_INIT_ARGS="--xla_tpu_scoped_vmem_limit_kib=1",
         XLA_PYTHON_CLIENT_MEM_FRACTION=".5",
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
@@ -67,6 +68,7 @@ def test_each_setting_without_effect_is_named_once(four_device_server, tmp_path)
     for words in (
         *("`outboard serve` with --cpu-devices 8", "JAX_PLATFORMS", "--xla_dump_to"),
         *("LIBTPU_INIT_ARGS", "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUDA_VISIBLE_DEVICES"),
+        "--xla_disable_all_hlo_passes",
     ):
         assert result.stderr.count(words) == 1
     assert "fast_math" not in result.stderr

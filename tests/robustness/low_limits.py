@@ -1,11 +1,11 @@
 """A server that imports this has limits which a test can reach in a moment."""
 
-from outboard_server import background, store
-from outboard_server.commands import credit, downloads, programs, uploads
+from outboard_server.opapi import runs
+from outboard_server.session import compiles, graph, launches, leases, table, window
 
-store.MAX_TENSORS, store.MAX_IDS, store.MAX_WAITING_JOBS = 100, 150, 50
-background.MAX_TASKS = 200
-programs.MAX_EXECUTABLES, programs.MAX_WAITING_COMPILES = 3, 2
-uploads.MAX_STAGED_BYTES = 8 << 20
-credit.MAX_WAITING_RESERVES = 2
-downloads.MAX_UNCOUNTED_BYTES = 16 << 20
+table.MAX_TENSORS = launches.MAX_TENSORS = runs.MAX_TENSORS = 100
+table.MAX_IDS, graph.MAX_TASKS = 150, 50
+object.__setattr__(launches.EXECUTABLE, "limit", 3)
+compiles.MAX_WAITING_COMPILES, compiles.MAX_STAGED_BYTES = 2, 8 << 20
+leases.MAX_WAITING_RESERVES = 2
+window.MAX_BYTES = 16 << 20

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from outboard_server.memory.pools import Pools
+from outboard_server.variables.shelf import Shelf
 
 from checkpoints import samples, tables
 from outboard.cli import quantities
@@ -22,10 +24,8 @@ from outboard_proto.v1.publications_pb2 import Publication
 from outboard_server.checkpoints import open_checkpoint
 from outboard_server.checkpoints.data_dir import DataDir
 from outboard_server.checkpoints.table import read_table
-from outboard_server.eager.variables import VariableStore
-from outboard_server.memory.pools import Pools
-from outboard_server.publications.shelf import Shelf
 from outboard_server.settings import Settings
+from outboard_server.variables.store import VariableStore
 from outboard_server.xla import options
 from outboard_server.xla.backend import Backend
 from robustness.mutations import (

@@ -6,7 +6,6 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from outboard_server.scheduling import fair
 from outboard_server.scheduling.fair import FairQueue, Party, Turn
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from outboard_server.memory import line as rules
+from outboard_server.memory.line import Claim, Line, Resident, choose_tensors
 
 from outboard_proto.shapes import TensorSpec
-from outboard_server.memory import line as rules
-from outboard_server.memory.ledger import Demand, Ledger
-from outboard_server.memory.line import Claim, Line, Resident, choose_tensors
+from outboard_server.policy.ledger import Demand, Ledger
 from outboard_server.tensors import Memory, Storage, Tensor, tensor_type
 
 DEVICE = Memory(0, 0, "device", on_device=True, pool=0)

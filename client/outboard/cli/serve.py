@@ -180,7 +180,7 @@ def serve(
     Your own programs on this machine find its token by themselves.
     Each flag is also a variable: --cpu-devices is OUTBOARD_CPU_DEVICES.
     """
-    from outboard_server.monitoring import logs
+    from outboard_server import logs
     from outboard_server.process import device_process, supervisor
     from outboard_server.settings import Settings
 

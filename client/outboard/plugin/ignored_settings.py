@@ -112,4 +112,6 @@ def _ignored(
 
 def _is_sent(flag: str, client: RemoteClient) -> bool:
     """Whether the server takes this flag from a client's compile options."""
-    return not _NEVER_SENT.search(flag)
+    if listed := client.platform.client_flags:
+        return flag in listed
+    return not _NEVER_SENT.search(flag)  # a 0.1.0 server gives no list

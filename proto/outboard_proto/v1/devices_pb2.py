@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from outboard_proto.v1 import tensor_pb2 as outboard__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foutboard_proto/v1/devices.proto\x12\x0boutboard.v1\x1a\x1eoutboard_proto/v1/tensor.proto\"\xe0\x03\n\x08Platform\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.outboard.v1.Device\x12%\n\x08memories\x18\x04 \x03(\x0b\x32\x13.outboard.v1.Memory\x12!\n\x19stablehlo_minimum_version\x18\x05 \x01(\t\x12!\n\x19stablehlo_current_version\x18\x06 \x01(\t\x12\x11\n\trow_major\x18\x07 \x01(\x08\x12\x42\n\x0flayout_suffixes\x18\x08 \x03(\x0b\x32).outboard.v1.Platform.LayoutSuffixesEntry\x12\x44\n\x10library_versions\x18\t \x03(\x0b\x32*.outboard.v1.Platform.LibraryVersionsEntry\x12\x16\n\x0elibtpu_version\x18\n \x01(\t\x1a\x35\n\x13LayoutSuffixesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14LibraryVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"x\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x12\n\nshort_name\x18\x04 \x01(\t\x12+\n\nattributes\x18\x05 \x01(\x0b\x32\x17.outboard.v1.Properties\")\n\x06Memory\x12\x11\n\tdevice_id\x18\x01 \x01(\x05\x12\x0c\n\x04kind\x18\x02 \x01(\t\"\x87\x01\n\nProperties\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.outboard.v1.Properties.ValuesEntry\x1a\x44\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.outboard.v1.Property:\x02\x38\x01\"\xa6\x01\n\x08Property\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12\x32\n\x08integers\x18\x03 \x01(\x0b\x32\x1e.outboard.v1.Property.IntegersH\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x12\x0e\n\x04\x66lag\x18\x05 \x01(\x08H\x00\x1a\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\x42\x07\n\x05value\"#\n\x0eGetMemoryStats\x12\x11\n\tdevice_id\x18\x01 \x01(\x05\"9\n\x10GetDefaultLayout\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpecb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foutboard_proto/v1/devices.proto\x12\x0boutboard.v1\x1a\x1eoutboard_proto/v1/tensor.proto\"\xf6\x03\n\x08Platform\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12$\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x13.outboard.v1.Device\x12%\n\x08memories\x18\x04 \x03(\x0b\x32\x13.outboard.v1.Memory\x12!\n\x19stablehlo_minimum_version\x18\x05 \x01(\t\x12!\n\x19stablehlo_current_version\x18\x06 \x01(\t\x12\x11\n\trow_major\x18\x07 \x01(\x08\x12\x42\n\x0flayout_suffixes\x18\x08 \x03(\x0b\x32).outboard.v1.Platform.LayoutSuffixesEntry\x12\x44\n\x10library_versions\x18\t \x03(\x0b\x32*.outboard.v1.Platform.LibraryVersionsEntry\x12\x16\n\x0elibtpu_version\x18\n \x01(\t\x12\x14\n\x0c\x63lient_flags\x18\x0b \x03(\t\x1a\x35\n\x13LayoutSuffixesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14LibraryVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"x\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x12\n\nshort_name\x18\x04 \x01(\t\x12+\n\nattributes\x18\x05 \x01(\x0b\x32\x17.outboard.v1.Properties\")\n\x06Memory\x12\x11\n\tdevice_id\x18\x01 \x01(\x05\x12\x0c\n\x04kind\x18\x02 \x01(\t\"\x87\x01\n\nProperties\x12\x33\n\x06values\x18\x01 \x03(\x0b\x32#.outboard.v1.Properties.ValuesEntry\x1a\x44\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.outboard.v1.Property:\x02\x38\x01\"\xa6\x01\n\x08Property\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12\x32\n\x08integers\x18\x03 \x01(\x0b\x32\x1e.outboard.v1.Property.IntegersH\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x12\x0e\n\x04\x66lag\x18\x05 \x01(\x08H\x00\x1a\x1a\n\x08Integers\x12\x0e\n\x06values\x18\x01 \x03(\x03\x42\x07\n\x05value\"#\n\x0eGetMemoryStats\x12\x11\n\tdevice_id\x18\x01 \x01(\x05\"9\n\x10GetDefaultLayout\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.outboard.v1.TensorSpecb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,25 +39,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROPERTIES_VALUESENTRY']._loaded_options = None
   _globals['_PROPERTIES_VALUESENTRY']._serialized_options = b'8\001'
   _globals['_PLATFORM']._serialized_start=81
-  _globals['_PLATFORM']._serialized_end=561
-  _globals['_PLATFORM_LAYOUTSUFFIXESENTRY']._serialized_start=452
-  _globals['_PLATFORM_LAYOUTSUFFIXESENTRY']._serialized_end=505
-  _globals['_PLATFORM_LIBRARYVERSIONSENTRY']._serialized_start=507
-  _globals['_PLATFORM_LIBRARYVERSIONSENTRY']._serialized_end=561
-  _globals['_DEVICE']._serialized_start=563
-  _globals['_DEVICE']._serialized_end=683
-  _globals['_MEMORY']._serialized_start=685
-  _globals['_MEMORY']._serialized_end=726
-  _globals['_PROPERTIES']._serialized_start=729
-  _globals['_PROPERTIES']._serialized_end=864
-  _globals['_PROPERTIES_VALUESENTRY']._serialized_start=796
-  _globals['_PROPERTIES_VALUESENTRY']._serialized_end=864
-  _globals['_PROPERTY']._serialized_start=867
-  _globals['_PROPERTY']._serialized_end=1033
-  _globals['_PROPERTY_INTEGERS']._serialized_start=998
-  _globals['_PROPERTY_INTEGERS']._serialized_end=1024
-  _globals['_GETMEMORYSTATS']._serialized_start=1035
-  _globals['_GETMEMORYSTATS']._serialized_end=1070
-  _globals['_GETDEFAULTLAYOUT']._serialized_start=1072
-  _globals['_GETDEFAULTLAYOUT']._serialized_end=1129
+  _globals['_PLATFORM']._serialized_end=583
+  _globals['_PLATFORM_LAYOUTSUFFIXESENTRY']._serialized_start=474
+  _globals['_PLATFORM_LAYOUTSUFFIXESENTRY']._serialized_end=527
+  _globals['_PLATFORM_LIBRARYVERSIONSENTRY']._serialized_start=529
+  _globals['_PLATFORM_LIBRARYVERSIONSENTRY']._serialized_end=583
+  _globals['_DEVICE']._serialized_start=585
+  _globals['_DEVICE']._serialized_end=705
+  _globals['_MEMORY']._serialized_start=707
+  _globals['_MEMORY']._serialized_end=748
+  _globals['_PROPERTIES']._serialized_start=751
+  _globals['_PROPERTIES']._serialized_end=886
+  _globals['_PROPERTIES_VALUESENTRY']._serialized_start=818
+  _globals['_PROPERTIES_VALUESENTRY']._serialized_end=886
+  _globals['_PROPERTY']._serialized_start=889
+  _globals['_PROPERTY']._serialized_end=1055
+  _globals['_PROPERTY_INTEGERS']._serialized_start=1020
+  _globals['_PROPERTY_INTEGERS']._serialized_end=1046
+  _globals['_GETMEMORYSTATS']._serialized_start=1057
+  _globals['_GETMEMORYSTATS']._serialized_end=1092
+  _globals['_GETDEFAULTLAYOUT']._serialized_start=1094
+  _globals['_GETDEFAULTLAYOUT']._serialized_end=1151
 # @@protoc_insertion_point(module_scope)

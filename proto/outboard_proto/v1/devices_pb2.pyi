@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Platform(_message.Message):
-    __slots__ = ("name", "version", "devices", "memories", "stablehlo_minimum_version", "stablehlo_current_version", "row_major", "layout_suffixes", "library_versions", "libtpu_version")
+    __slots__ = ("name", "version", "devices", "memories", "stablehlo_minimum_version", "stablehlo_current_version", "row_major", "layout_suffixes", "library_versions", "libtpu_version", "client_flags")
     class LayoutSuffixesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +33,7 @@ class Platform(_message.Message):
     LAYOUT_SUFFIXES_FIELD_NUMBER: _ClassVar[int]
     LIBRARY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     LIBTPU_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FLAGS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
@@ -43,7 +44,8 @@ class Platform(_message.Message):
     layout_suffixes: _containers.ScalarMap[int, str]
     library_versions: _containers.ScalarMap[str, int]
     libtpu_version: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., stablehlo_minimum_version: _Optional[str] = ..., stablehlo_current_version: _Optional[str] = ..., row_major: _Optional[bool] = ..., layout_suffixes: _Optional[_Mapping[int, str]] = ..., library_versions: _Optional[_Mapping[str, int]] = ..., libtpu_version: _Optional[str] = ...) -> None: ...
+    client_flags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., memories: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ..., stablehlo_minimum_version: _Optional[str] = ..., stablehlo_current_version: _Optional[str] = ..., row_major: _Optional[bool] = ..., layout_suffixes: _Optional[_Mapping[int, str]] = ..., library_versions: _Optional[_Mapping[str, int]] = ..., libtpu_version: _Optional[str] = ..., client_flags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Device(_message.Message):
     __slots__ = ("id", "kind", "description", "short_name", "attributes")

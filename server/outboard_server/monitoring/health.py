@@ -64,7 +64,7 @@ class Health:
             if self._is_known:
                 return self._finding
             await self._changed.wait()
-        return State.BROKEN if host.vitals.is_broken else State.STOPPING
+        return State.BROKEN if host.worker.probe.is_broken else State.STOPPING
 
     async def change(self, seconds: float) -> None:
         """Wait until the state may have changed, but no longer than this."""
@@ -97,16 +97,16 @@ class Health:
             self._examination, self._ended_at = None, time.monotonic()
 
     async def _probe(self, host: Host) -> None:
-        vitals = host.vitals
-        probe = asyncio.wrap_future(vitals.check())
+        prober = host.worker.probe
+        probe = asyncio.wrap_future(prober.check())
         # Looks are counted, since a clock would also count the time for which we were suspended.
-        looks, progress = 0, vitals.devices_probed
+        looks, progress = 0, prober.devices_probed
         while not await _ends_within(probe, _LOOK_SECONDS):
             looks += 1
-            if vitals.is_busy:
+            if host.is_busy:
                 looks = 0
                 self._find(State.BUSY)
-            elif progress != (progress := vitals.devices_probed):
+            elif progress != (progress := prober.devices_probed):
                 looks = 0
             elif looks * _LOOK_SECONDS >= HUNG_SECONDS:
                 self._find(State.HUNG)

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 
 from outboard_proto import transports, versions
 from outboard_proto.v1.status_pb2 import ServerStatus
-from outboard_server.monitoring import meters
+from outboard_server import activity
 
 if TYPE_CHECKING:
     from outboard_server.host import Host
@@ -52,7 +52,7 @@ class _Metrics(Collector):
         yield from _sessions(host, status)
         yield from _work(host, status)
         yield from _memory(host, status)
-        yield from self._tokens.collect(status, host.dispatcher.seconds_by_token())
+        yield from self._tokens.collect(status, host.seconds_by_token())
 
 
 class TokenMetrics:
@@ -109,12 +109,12 @@ def _sessions(host: Host, status: ServerStatus) -> Iterator[Metric]:
     yield _by("resource", Gauge, "sessions_waiting", "Sessions that wait for a resource", waits)
     yield _one(Counter, "sessions_opened", "Sessions that have been opened", registry.opened)
     yield _one(Counter, "resumes", "Sessions taken up on a new connection", registry.resumed)
-    yield _one(Counter, "evictions", "Sessions evicted, or ended by a revoke", host.evictor.count)
+    yield _one(Counter, "evictions", "Sessions evicted, or ended by a revoke", registry.evicted)
     yield _by("code", Counter, "refusals", "Calls and sessions refused", host.refusals.counts())
 
 
 def _work(host: Host, status: ServerStatus) -> Iterator[Metric]:
-    compiler, times = host.compiler, host.meters
+    compiler, times = host.worker.compiler, host.meters
     queued = sum(session.queued for session in status.sessions)
     yield _one(Counter, "executions", "Programs and ops that were run", status.executions)
     yield _one(Gauge, "executions_pending", "Executions taken and not yet ended", queued)
@@ -139,7 +139,7 @@ def _memory(host: Host, status: ServerStatus) -> Iterator[Metric]:
     limits = {name: pool.bytes_limit for name, pool in pools.items()}
     yield _by("pool", Gauge, "memory_bytes", "Arrays in a device's memory", used)
     yield _by("pool", Gauge, "memory_limit_bytes", "How much of it arrays may fill", limits)
-    moved = host.pools.swap.bytes_stored
+    moved = host.worker.swap.bytes_stored
     yield _by("to", Counter, "swapped_out_bytes", "Array bytes moved off the devices", moved)
 
 
@@ -158,10 +158,10 @@ def _by(label: str, kind: Kind, name: str, help: str, values: Mapping[str, float
 
 
 def _histogram(
-    name: str, help: str, labels: list[str], parts: Mapping[tuple[str, ...], meters.Distribution]
+    name: str, help: str, labels: list[str], parts: Mapping[tuple[str, ...], activity.Distribution]
 ) -> Metric:
     family = HistogramMetricFamily(f"outboard_{name}_seconds", help, labels=labels)
-    bounds = [*(f"{bound:g}" for bound in meters.BOUNDS), "+Inf"]
+    bounds = [*(f"{bound:g}" for bound in activity.BOUNDS), "+Inf"]
     for key, meter in parts.items():
         counts, seconds, _ = meter.read()
         family.add_metric(

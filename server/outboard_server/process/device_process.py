@@ -49,8 +49,8 @@ def _serve(
     with rpc.starting_grpc():
         from outboard_server.compiler import start_fork_server
         from outboard_server.monitoring.monitor import Monitor
+        from outboard_server.process.serve import running
         from outboard_server.process.stopping import drain
-        from outboard_server.serve import running
 
         gc.freeze()
         gc.enable()
@@ -65,7 +65,7 @@ def _serve(
                 if signals.take_stops():
                     break
             drain(host, settings.drain, lambda wait: any(select.select([lifeline], [], [], wait)))
-        host.pools.swap.close()
+        host.worker.swap.close()
 
 
 def _exit() -> NoReturn:

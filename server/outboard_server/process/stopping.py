@@ -6,12 +6,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from outboard_proto.errors import Error, Unavailable
-
-if TYPE_CHECKING:
-    from outboard_server.host import Host
+from outboard_proto.errors import Unavailable
+from outboard_server.host import Host
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +22,7 @@ def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> 
 
     `is_cut_short` waits for as long as it is told to, unless the server must stop at once.
     """
-    _refuse_sessions(host, Unavailable("the server is stopping, and takes no new sessions"))
+    host.refuse_sessions(Unavailable("the server is stopping, and takes no new sessions"))
     started = time.monotonic()
     status = host.status()
     if seconds and status.sessions:
@@ -47,17 +44,7 @@ def drain(host: Host, seconds: float, is_cut_short: Callable[[float], bool]) -> 
         if is_cut_short(min(_LOOK_SECONDS, started + seconds - now)):
             break
         status = host.status()
-    end_sessions(host, Unavailable(reason))
-
-
-def end_sessions(host: Host, reason: Error) -> None:
-    _refuse_sessions(host, reason)
-    finish(lambda: host.registry.end(lambda _: True, reason))
-
-
-def _refuse_sessions(host: Host, reason: Error) -> None:
-    host.registry.refusal = reason
-    host.on_stopping()
+    finish(lambda: host.end_sessions(Unavailable(reason)))
 
 
 def finish(step: Callable[[], object]) -> None:

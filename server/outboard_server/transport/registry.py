@@ -5,8 +5,8 @@ from __future__ import annotations
 import hmac
 import logging
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from cachetools import FIFOCache
 
@@ -15,13 +15,9 @@ from outboard_proto.errors import Error, FailedPrecondition, ResourceExhausted, 
 from outboard_proto.v1.outboard_pb2 import Hello, Resume
 from outboard_proto.v1.status_pb2 import SessionStatus
 from outboard_server.access.rights import Token
-from outboard_server.connection import Connection as SessionRunner
-from outboard_server.monitoring.logs import session_fields
-from outboard_server.session import Session
+from outboard_server.session.tasks import Caller
 from outboard_server.transport.connection import Connection
-
-if TYPE_CHECKING:
-    from outboard_server.host import Host
+from outboard_server.transport.session import Server, Session
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +25,7 @@ MAX_SESSIONS = 512
 MAX_SESSIONS_PER_TOKEN = 256
 MAX_CLOSE_REASONS = 4096
 LEAVING_SECONDS = 2
-"""How long an ended session's thread has to leave, and its client to read why it ended."""
+"""How long an ended session's work has to stop, and its client to read why it ended."""
 
 _MAX_REASON_LENGTH = 2000
 
@@ -44,18 +40,17 @@ class _CloseReason(NamedTuple):
 
 
 class SessionRegistry:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, server: Server, on_stop: Callable[[], None] = lambda: None) -> None:
         self.refusal: Error | None = None
         """If set, what every new session gets."""
-        self._host = host
+        self.opened = self.resumed = self.evicted = 0
+        self._server, self._on_stop = server, on_stop
         self._lock = threading.Lock()
-        self._unlisted = threading.Condition(self._lock)
-        self._runners: dict[str, SessionRunner] = {}
-        self._stuck: set[SessionRunner] = set()  # ended, but each still has a thread
-        self._leaving: set[SessionRunner] = set()
+        self._sessions: dict[str, Session] = {}
+        self._leaving: dict[Session, threading.Timer] = {}
+        self._stuck: set[Session] = set()  # ended long since, but a program of each still runs
         self._close_reasons: FIFOCache[str, _CloseReason] = FIFOCache(MAX_CLOSE_REASONS)
         self._past_executions = 0
-        self.opened = self.resumed = 0
 
     def open(
         self, hello: Hello, connection: Connection, authenticate: Callable[[], Token], peer: str
@@ -66,22 +61,21 @@ class SessionRegistry:
                 f"the client speaks protocol {hello.protocol_version} and the server, Outboard "
                 f"{versions.OUTBOARD}, speaks {versions.PROTOCOL}; install the same on both"
             )
-        versions.check_pair(hello.jaxlib_version, self._host.backend.jaxlib_version)
+        versions.check_pair(hello.jaxlib_version, self._server.welcome.jaxlib_version)
         token = authenticate()
         with self._lock:
             self._check_room(token)
             self.opened += 1
-            id = str(self.opened)
-            runner = SessionRunner(id, hello, token, self._host, connection, self._see_out)
-            self._runners[id] = runner
-        name = runner.session.status().name
+            caller = Caller(str(self.opened), token, hello.jaxlib_version)
+            session = Session(caller, hello, self._server, connection, self._unlist, self._forget)
+            self._sessions[session.id] = session
         _log.info(
             "session %s opened: %r, with the token %r, from %s",
-            *(id, name, token.name, peer),
-            extra=session_fields(runner.session, "opened", session_name=name, peer=peer),
+            *(session.id, session.name, token.name, peer),
+            extra=session.log_fields("opened", session_name=session.name, peer=peer),
         )
         # It asks again. A revocation either came before that, or finds the session listed.
-        runner.start(authenticate)
+        session.start(authenticate)
 
     def resume(self, request: Resume, connection: Connection, token: Token, peer: str) -> None:
         """Move a session to a new connection, or end it if its client says goodbye."""
@@ -91,14 +85,15 @@ class SessionRegistry:
             return knows_secret and (opener.name, opener.digest) == (token.name, token.digest)
 
         with self._lock:
-            runner = self._runners.get(request.session_id)
+            session = self._sessions.get(request.session_id)
             close_reason = self._close_reasons.get(request.session_id)
-        if runner and is_its_client(runner.secret, runner.session.token):
-            if request.goodbye:
-                runner.end(None)
-            runner.resume(connection, request)
-            if runner.stream.latest is connection:
-                self._note_resume(runner.session, peer)
+        if session and is_its_client(session.secret, session.token):
+            session.resume(connection, request)
+            if session.stream.latest is connection:
+                with self._lock:
+                    self.resumed += 1
+                fields = session.log_fields("resumed", peer=peer)
+                _log.info("session %s resumed, from %s", session.id, peer, extra=fields)
         elif close_reason and is_its_client(close_reason.secret, close_reason.token):
             raise errors.from_code(close_reason.code, close_reason.message)
         else:
@@ -107,100 +102,79 @@ class SessionRegistry:
                 "long ago"
             )
 
-    def end(self, chosen: Callable[[Session], bool], reason: Error) -> list[Session]:
-        """End the chosen sessions, tell their clients why, and return them.
-
-        They have been freed by then, unless that takes more than `LEAVING_SECONDS`.
-        """
-        with self._lock:
-            ended = [each for each in self._runners.values() if chosen(each.session)]
-        for runner in ended:
-            runner.end(reason)
-        sessions = [runner.session for runner in ended]
-        with self._lock:
-            self._unlisted.wait_for(lambda: not any(s.id in self._runners for s in sessions))
-        return sessions
+    def evict(self, sessions: Iterable[Session], reason: Error) -> None:
+        """End sessions against their clients' will. Only their running programs keep any memory."""
+        for session in sessions:
+            if session.id in self._sessions:
+                with self._lock:
+                    self.evicted += 1
+                fields = session.log_fields("evicted")
+                _log.info("ending session %s: %s", session.id, reason, extra=fields)
+                session.end(reason)
 
     def sessions(self) -> list[Session]:
         with self._lock:
-            return [runner.session for runner in self._runners.values()]
+            return list(self._sessions.values())
 
     def status(self) -> tuple[list[SessionStatus], int]:
         """Each session's, and the number of executions since the server started."""
-        self._host.dispatcher.charge_running()
         with self._lock:
-            sessions = [runner.status() for runner in self._runners.values()]
+            sessions = [session.status() for session in self._sessions.values()]
             return sessions, self._past_executions + sum(each.executions for each in sessions)
-
-    def _note_resume(self, session: Session, peer: str) -> None:
-        with self._lock:
-            self.resumed += 1
-        fields = session_fields(session, "resumed", peer=peer)
-        _log.info("session %s resumed, from %s", session.id, peer, extra=fields)
 
     def _check_room(self, token: Token) -> None:
         if self.refusal is not None:
             raise self.refusal.anew()
-        everyone = [each for each in self._runners.values() if not each.stream.is_over]
+        everyone = [each for each in self._sessions.values() if not each.stream.is_over]
         everyone += self._stuck
-        own = [each for each in everyone if each.session.token.name == token.name]
+        own = [each for each in everyone if each.token.id == token.id]
         for who, held, limit in (
             (f"the token {token.name!r}", own, MAX_SESSIONS_PER_TOKEN),
             ("the server", everyone, MAX_SESSIONS),
         ):
             if len(held) >= limit:
                 stuck = sum(each in self._stuck for each in held)
-                lost = sum(each.session.is_lost and each not in self._stuck for each in held)
+                lost = sum(each not in self._stuck and each.status().is_lost for each in held)
                 raise ResourceExhausted(
                     f"{who} already has its limit of {limit} sessions, of which {lost} wait for a "
                     f"lost client and {stuck} have ended inside a program that still runs"
                 )
 
-    def _see_out(self, runner: SessionRunner) -> None:
-        """On threads of its own, since the session's may never let go of it."""
-        with self._lock:
-            self._leaving.add(runner)
-        overdue = threading.Timer(LEAVING_SECONDS, self._give_up_on, [runner])
-        overdue.daemon = True
-        overdue.start()
-        arguments = runner, overdue
-        threading.Thread(None, self._free, "outboard-free", arguments, daemon=True).start()
-
-    def _free(self, runner: SessionRunner, overdue: threading.Timer) -> None:
-        if runner.session.status().queued:
-            self._host.vitals.note_abandoned_work()
-        runner.session.close()
-        self._unlist(runner)
-        runner.has_stopped.wait()
-        runner.stream.latest.when_over(overdue.cancel)
-        with self._lock:
-            self._leaving.remove(runner)
-            self._stuck.discard(runner)
-
-    def _give_up_on(self, runner: SessionRunner) -> None:
-        runner.stream.latest.drop()
-        with self._lock:
-            if is_stuck := runner in self._leaving:
-                self._stuck.add(runner)
-        self._unlist(runner)
-        if is_stuck:
-            _log.warning(
-                "session %s has ended, but one of its threads is still inside a program; until "
-                "that returns, it counts against the limits on sessions",
-                runner.session.id,
-                extra=session_fields(runner.session, "stuck"),
-            )
-
-    def _unlist(self, runner: SessionRunner) -> None:
-        session, reason = runner.session, runner.stream.close_reason
+    def _unlist(self, session: Session) -> None:
+        reason, executions = session.stream.close_reason, session.status().executions
         why = "" if reason is None else str(reason)[:_MAX_REASON_LENGTH]
         with self._lock:
-            if self._runners.pop(session.id, None) is None:
+            if self._sessions.pop(session.id, None) is None:
                 return
-            self._past_executions += session.executions
-            if runner.secret and reason is not None:
-                close_reason = _CloseReason(runner.secret, session.token, reason.code, why)
+            self._past_executions += executions
+            if session.secret and reason is not None:
+                close_reason = _CloseReason(session.secret, session.token, reason.code, why)
                 self._close_reasons[session.id] = close_reason
-            self._unlisted.notify_all()
-        fields = session_fields(session, "closed", executions=session.executions, reason=why)
+            self._leaving[session] = timer = threading.Timer(LEAVING_SECONDS, self._drop, [session])
+        timer.daemon = True
+        timer.start()
+        fields = session.log_fields("closed", executions=executions, reason=why)
         _log.info("session %s closed%s", session.id, why and f": {why}", extra=fields)
+        if session.runner.has_stopped.is_set():
+            self._forget(session)
+
+    def _forget(self, session: Session) -> None:
+        with self._lock:
+            self._stuck.discard(session)
+            timer = self._leaving.pop(session, None)
+        if timer is not None:
+            session.stream.latest.when_over(timer.cancel)
+            self._on_stop()
+
+    def _drop(self, session: Session) -> None:
+        session.stream.latest.drop()
+        with self._lock:
+            if session not in self._leaving:
+                return
+            self._stuck.add(session)
+        _log.warning(
+            "session %s has ended, but one of its threads is still inside a program; until "
+            "that returns, it counts against the limits on sessions",
+            session.id,
+            extra=session.log_fields("stuck"),
+        )

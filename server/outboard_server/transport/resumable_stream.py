@@ -46,7 +46,7 @@ class ResumableStream:
         self._attempt = 0
         self._connection: Connection | None = connection
         self._outlet: Connection | None = None  # the connection, once it has caught up
-        self._is_being_read = False
+        self._is_being_read = self._has_hung_up = False
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiters = 0
@@ -102,10 +102,10 @@ class ResumableStream:
             connection.send(frame)
 
     def receive(self, place: Placer) -> Arrival | None:
-        """For the session's thread: the next batch of commands, or None after `end`."""
+        """For the session's thread: the next batch of commands, or None if no more will come."""
         while True:
             with self._lock:
-                if self.is_over:
+                if self.is_over or (self._has_hung_up and not self._backlog.frames):
                     return None
                 if self._backlog.frames:
                     frame = self._backlog.pop()
@@ -167,8 +167,10 @@ class ResumableStream:
                     self._backlog.add(frame)
         except Error as error:
             self._on_end(error)
-        if frame is None:
+        if frame is None and self._can_resume:
             self._lose(connection)
+        elif frame is None:  # it may have closed only its half, and still be listening
+            self._has_hung_up = True
         return None
 
     def _count(self, batch: Batch) -> int:

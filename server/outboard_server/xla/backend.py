@@ -20,10 +20,11 @@ from outboard_proto.errors import FailedPrecondition, InvalidArgument, ResourceE
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1 import devices_pb2, tensor_pb2
-from outboard_server.memory.staging import SMALLEST_KEPT, Disposal, StagingMemory
-from outboard_server.tensors import Buffer, Memory, Swapped, TensorType
+from outboard_server.tensors import BULK_BYTES, Buffer, Memory, Swapped, TensorType, as_array
 from outboard_server.xla import private
+from outboard_server.xla.allowed_options import DEBUG_FIELDS
 from outboard_server.xla.errors import translate
+from outboard_server.xla.staging import Disposal, StagingMemory
 
 # jaxlib answers for a device attribute by name, but cannot list them.
 _ATTRIBUTES = (
@@ -93,7 +94,6 @@ class Backend:
         ]
         # The CPU's devices share its memory. Every memory that is no device's own is the host's.
         pools = [0 if self.platform == "cpu" else index for index in range(len(defaults))]
-        self.pool_count = pools[-1] + 2
         self.host_bytes = _host_bytes()
         self.memories = [
             Memory(
@@ -128,6 +128,7 @@ class Backend:
             layout_suffixes=self._layout_suffixes() if row_major else {},
             library_versions=_cuda_library_versions() if self.platform == "cuda" else {},
             libtpu_version=_libtpu_version() if self.platform == "tpu" else "",
+            client_flags=sorted(DEBUG_FIELDS),
         )
 
     def _layout_suffixes(self) -> dict[int, str]:
@@ -204,7 +205,7 @@ class Backend:
                 f"{spec} takes {size} bytes, but the server has {self.host_bytes} bytes of memory"
             )
         try:
-            if size >= SMALLEST_KEPT:
+            if size >= BULK_BYTES:
                 self.free_host_memory()
             raw = self._staging.take(size + _ALIGNMENT)
             return np.ndarray(spec.known_shape, spec.dtype, raw, -raw.ctypes.data % _ALIGNMENT)
@@ -222,7 +223,7 @@ class Backend:
             buffer = private.batched_device_put(
                 aval(type.spec), sharding, [array], [device], enable_x64=True
             )
-            if type.nbytes >= SMALLEST_KEPT:
+            if type.nbytes >= BULK_BYTES:
                 setattr(buffer, _IS_UPLOAD, True)
             if layout is None:
                 return buffer
@@ -284,8 +285,7 @@ class Backend:
 
 @functools.lru_cache(maxsize=4096)
 def aval(spec: TensorSpec) -> Any:
-    if spec.dtype == dtypes.TOKEN:  # JAX's stand-in for one
-        return jax.core.ShapedArray((0,), np.dtype(bool))
+    spec = as_array(spec)
     return jax.core.ShapedArray(spec.known_shape, spec.dtype)
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from outboard_proto import errors
+from outboard_server.tensors import OutOfMemory
 
 _BY_NAME = {errors.code_name(kind): kind for kind in errors.Error.__subclasses__()}
 # jaxlib has no other place for the status code than the start of the text.
@@ -39,6 +40,8 @@ def translate(error: Exception) -> errors.Error:
     match = _STATUS.match(str(error))
     if match and _INHERITED_EXHAUSTION in match[2]:
         return errors.ResourceExhausted(match[2])
+    if match and match[1] == "RESOURCE_EXHAUSTED":
+        return OutOfMemory(match[2])
     if match and (kind := _BY_NAME.get(match[1])):
         return kind(match[2] + (_FFI_ADVICE if _NO_HANDLER.search(match[2]) else ""))
     if isinstance(error, ValueError | TypeError):

@@ -6,17 +6,16 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from outboard_proto import dtypes, properties
-from outboard_proto.errors import InvalidArgument
 from outboard_proto.formats.compiling_pb2 import Facts
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.programs_pb2 import Compiled
-from outboard_server.tensors import Buffer, Tensor, tensor_type
+from outboard_server.tensors import Buffer, tensor_type
 from outboard_server.xla import callback_sites, private
 from outboard_server.xla.autotuning import callback_runs
 from outboard_server.xla.backend import Backend, aval
@@ -85,12 +84,12 @@ class Executable:
             for position, type in enumerate(self.output_types)
             if type.spec == TOKEN
         ]
+        scratch: Any = properties.from_wire(description.memory_stats).get("temp_size_in_bytes", 0)
+        self.temporaries = [
+            (backend.default_memory(id).pool, scratch) for id in description.device_ids
+        ]
         self._handlers = self._result_handlers()
         self._offer_to_unload()
-
-    @property
-    def is_loaded(self) -> bool:
-        return bool(self._idle_instances)
 
     def unload(self) -> None:
         """Executions that are under way keep their instances."""
@@ -132,21 +131,6 @@ class Executable:
             return dict(self._instance().loaded.cost_analysis())
         except Exception as error:
             raise translate(error) from None
-
-    def check_inputs(self, inputs: Sequence[Tensor]) -> None:
-        """XLA compares sizes alone, and would read integers as floats."""
-        if [tensor.type for tensor in inputs] == self.input_types:
-            return
-        for position, (tensor, wanted) in enumerate(zip(inputs, self.input_types, strict=True)):
-            assert wanted.spec is not None and wanted.memory is not None
-            where = f"input {position % self.parameter_count} of {self.description.name}"
-            if aval(tensor.spec) != aval(wanted.spec):
-                raise InvalidArgument(f"{where} must be {wanted.spec}, but it is {tensor.spec}")
-            if tensor.memory.device_id != wanted.memory.device_id:
-                raise InvalidArgument(
-                    f"{where} must be on device {wanted.memory.device_id}, "
-                    f"but it is on device {tensor.memory.device_id}"
-                )
 
     def run(self, buffers: list[Buffer]) -> list[Buffer]:
         """Dispatch, device by device. Small CPU programs and host callbacks run in this call."""

@@ -1,1 +1,0 @@
-"""What each command of the protocol does, one module for each family."""

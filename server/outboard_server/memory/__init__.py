@@ -1,1 +1,0 @@
-"""Sharing device memory: quotas, and moving arrays off a full device and back."""

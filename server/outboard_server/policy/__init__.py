@@ -1,0 +1,1 @@
+"""Who gets memory and device time, and when. No I/O, no locks and no threads."""

@@ -1,0 +1,111 @@
+"""Starting and stopping a server."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from outboard_proto import rpc
+from outboard_proto.addresses import Address
+from outboard_proto.errors import FailedPrecondition
+from outboard_server.access.address_file import AddressFile
+from outboard_server.access.advertising import Advertisement
+from outboard_server.access.authentication import TokenCheck
+from outboard_server.access.tokens import TokenBook
+from outboard_server.host import Host
+from outboard_server.monitoring import grpc_health
+from outboard_server.monitoring.monitor import Monitor
+from outboard_server.process.stopping import finish
+from outboard_server.service import handlers as service
+from outboard_server.settings import Settings
+from outboard_server.transport import grpc_listener
+from outboard_server.transport.registry import MAX_SESSIONS
+from outboard_server.transport.socket_listeners import SocketListeners
+from outboard_server.xla.backend import open_backend
+from outboard_server.xla.ffi import load_handlers
+
+_log = logging.getLogger(__name__)
+
+# A stream holds a worker only until it is greeted and has caught up, but after an outage every
+# session does that at once. The spare ones answer `status`. Threads are made only as needed.
+_WORKERS = MAX_SESSIONS + 64
+_FLUSH_SECONDS = 0.5  # for the sessions' last words to leave
+
+
+@contextlib.contextmanager
+def running(
+    settings: Settings, monitor: Monitor, address_file: AddressFile
+) -> Iterator[tuple[Host, Address]]:
+    """Serve for the length of the block. Yields where it listens too, with the owner's token."""
+    certificates = None
+    with _explaining(f"use the state folder {settings.state_dir}"):
+        settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    kind = "credentials" if settings.credentials_dir else "state"
+    with _explaining(f"use the {kind} folder {settings.credentials}"):
+        tokens = TokenBook(settings.credentials)
+        if settings.uses_tls:
+            from outboard_server.access.certificates import Certificates  # slow to import
+
+            certificates = Certificates(settings)
+    rpc.keep_freed_chunks()
+    check = TokenCheck(tokens)
+    server = grpc.server(
+        ThreadPoolExecutor(_WORKERS, "outboard-session"),
+        interceptors=[check],
+        options=grpc_listener.options(settings),
+        maximum_concurrent_rpcs=_WORKERS,
+    )
+    with _explaining(f"listen on {settings.listen}"):
+        bound = grpc_listener.bind(server, settings.listen, certificates)
+    with _explaining(f"listen on port {settings.tcp_port}, the --tcp-port"):
+        listeners = (
+            SocketListeners(bound, settings.tcp_port, certificates) if settings.lanes else None
+        )
+    advertisement = Advertisement(settings, bound, tokens.owner_secret, certificates, address_file)
+    backend = open_backend(settings.platform, settings.cpu_devices, settings.is_embedded)
+    host = Host(backend, settings, tokens, check.refusals)
+    for source in settings.ffi:
+        load_handlers(source, backend.platform)
+    server.add_generic_rpc_handlers([service.handlers(host, listeners), monitor.service.handlers()])
+    services = [rpc.SERVICE, grpc_health.SERVICE, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(services, server)
+    devices = backend.description.devices
+    # What the imports made is never garbage, and looking through it pauses every session.
+    gc.freeze()
+    server.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(finish, host.worker.compiler.close)
+        stack.callback(lambda: server.stop(_FLUSH_SECONDS).wait(timeout=1))
+        if listeners is not None:
+            stack.callback(listeners.close)
+        stack.callback(advertisement.withdraw)
+        with _explaining(f"write the address file {settings.address_file}"):
+            monitor.report_on(host, advertisement.publish)
+        if certificates is not None:
+            certificates.on_renewal = advertisement.renew
+        elif not bound.is_local:
+            _log.warning(
+                "--plaintext: arrays, and other clients' tokens, cross the network unencrypted"
+            )
+        reached = f", as {advertisement.public}" if certificates or settings.advertise else ""
+        _log.info(
+            "serving %d x %s on %s%s",
+            *(len(devices), devices[0].kind, bound, reached),
+            extra={"event": "serving", "listen": bound, "address": advertisement.public},
+        )
+        yield host, dataclasses.replace(bound, token=tokens.owner_secret)
+
+
+@contextlib.contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FailedPrecondition(f"cannot {action}: {error.strerror or error}") from None

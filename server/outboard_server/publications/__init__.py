@@ -1,1 +1,0 @@
-"""Containers of variables as wholes: publishing, attaching, and keeping them on disk."""

@@ -1,1 +1,0 @@
-"""Sharing device time: who runs next, and the threads that wait for it."""

@@ -1,0 +1,119 @@
+"""Questions from a running or compiling program to the client that asked for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from outboard_proto import errors
+from outboard_proto.errors import Cancelled, DeadlineExceeded, Error, InvalidArgument
+from outboard_proto.v1.outboard_pb2 import Command
+from outboard_proto.v1.programs_pb2 import CallbackResult
+from outboard_server.activity import CALLBACK
+from outboard_server.session.actions import Tell
+from outboard_server.session.events import Asked
+from outboard_server.session.graph import TaskGraph
+from outboard_server.session.inbox import Inbox, Receiving
+from outboard_server.session.tasks import Handler, Task
+
+BLOCKING_SECONDS = 20
+"""How long a sharded program's callback may keep another session's sharded program waiting."""
+
+
+@dataclass(eq=False)
+class Answer(Receiving):
+    question: int
+    result: CallbackResult
+
+
+class Callbacks(Handler):
+    """A program gives up its time slices while it waits, and its answers wait for new ones."""
+
+    def __init__(self, graph: TaskGraph, inbox: Inbox) -> None:
+        self._graph, self._inbox = graph, inbox
+        self._open: dict[int, tuple[Asked, float]] = {}
+        self._held: dict[Task, list[Tell]] = {}
+        self._has_client = True
+        graph.handlers[Answer] = self
+
+    def asked(self, event: Asked) -> None:
+        graph, task = self._graph, event.task
+        self._open[event.id] = event, graph.clock()
+        graph.questions += 1
+        self.resumed(task)  # or a device with its answer would wait for one that has yet to get one
+        if task.claim is not None and task.claim.cost is not None:
+            graph.admission.pause(task.claim)
+            if task.claim.cost.is_sharded:
+                graph.set_deadline(task, graph.clock() + BLOCKING_SECONDS)
+        if not self._has_client or task.has_ended:
+            self._settle(event.id, Cancelled("the client has gone"))
+
+    def take_result(self, command: Command, data: memoryview) -> None:
+        if (found := self._open.get(command.id)) is None:
+            return  # the server gave up on it
+        result, size = command.callback_result, command.data_size + command.more_size
+        if result.HasField("failure"):
+            self._settle(command.id, errors.from_wire(result.failure))
+        elif size > (most := found[0].most_bytes):
+            reason = f"it returned {size} bytes, but may return {most}"
+            self._settle(command.id, InvalidArgument(reason))
+        else:
+            self._inbox.receive(Answer(command.id, result), command, data)
+
+    def start(self, task: Answer) -> None:
+        self._settle(task.question, (task.result, task.data))
+        self._graph.finish(task)
+
+    def ended(self, task: Answer, error: Error | None) -> None:
+        if error is not None:
+            self._settle(task.question, error)
+
+    def _settle(self, id: int, outcome: Any) -> None:
+        if (found := self._open.pop(id, None)) is None:
+            return
+        graph, task, answer = self._graph, found[0].task, Tell("answer", (id, outcome))
+        graph.questions -= 1
+        claim = task.claim
+        if claim is None or claim.cost is None or graph.is_closed:
+            graph.actions.append(answer)
+            return
+        graph.activity.record(CALLBACK, claim.demand.what, found[1], claim.cost.devices)
+        if self._questions_of(task):
+            graph.actions.append(answer)
+        else:
+            self._held.setdefault(task, []).append(answer)
+            graph.admission.resume(claim)
+
+    def resumed(self, task: Task) -> None:
+        self._graph.actions += self._held.pop(task, ())
+
+    def expired(self, task: Task) -> None:
+        graph, questions = self._graph, self._questions_of(task)
+        if any(each.resident is not graph.resident for each in graph.admission.launch_order):
+            reason = (
+                f"the server gave up on it after {BLOCKING_SECONDS} seconds: XLA runs one sharded "
+                "program at a time, and another session's was waiting for this one"
+            )
+            for id in questions:
+                self._settle(id, DeadlineExceeded(reason))
+        elif questions:
+            graph.set_deadline(task, graph.clock() + BLOCKING_SECONDS)
+
+    def forget(self, task: Task) -> None:
+        """After a failure on one device, the others may still be waiting."""
+        if self._open or self._held:
+            self.resumed(task)
+            for id in self._questions_of(task):
+                del self._open[id]
+                self._graph.questions -= 1
+                self._graph.actions.append(Tell("answer", (id, Cancelled("its program failed"))))
+
+    def close(self) -> None:
+        self._has_client = False
+        for id in list(self._open):
+            self._settle(id, Cancelled("the client has gone"))
+        for task in list(self._held):
+            self.resumed(task)
+
+    def _questions_of(self, task: Task) -> list[int]:
+        return [id for id, (asked, _) in self._open.items() if asked.task is task]

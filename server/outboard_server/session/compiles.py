@@ -1,0 +1,137 @@
+"""Compiling programs, for the Compile command and for other tasks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Any
+
+from outboard_proto.errors import Error, ResourceExhausted
+from outboard_proto.sizes import format_size
+from outboard_proto.v1.outboard_pb2 import Command, Reply
+from outboard_server.activity import COMPILE
+from outboard_server.policy import quotas
+from outboard_server.session import questions
+from outboard_server.session.actions import Action, Client, Post, Stream
+from outboard_server.session.graph import TaskGraph
+from outboard_server.session.inbox import Inbox, Receiving
+from outboard_server.session.launches import EXECUTABLE, Program
+from outboard_server.session.table import Resource
+from outboard_server.session.tasks import Caller, Handler
+from outboard_server.worker.interface import MAX_PROGRAM_BYTES, Requester, Source, Worker
+
+MAX_WAITING_COMPILES = 1024
+MAX_STAGED_BYTES = 4 << 30
+"""Of the programs that are arriving or waiting, with their options. One alone may be larger."""
+QUEUE = "compiles"
+WIDTH = max(os.cpu_count() or 1, 4)
+"""How many of a session's compiles go to the worker at once. A partition rule may compile too."""
+_MOST_BYTES = (1 << 63) - 1  # a program's outputs can add up to more than a reply can say
+
+
+@dataclass(eq=False)
+class Compile(Receiving):
+    reply: int = field()
+    resource: Resource = field()
+    source: Source
+    size: int
+    started: float = 0
+
+
+@dataclass(eq=False)
+class Build(Action):
+    """Calls `make` with a `Requester`."""
+
+    make: Callable[[Requester], Any]
+    caller: Caller
+    cancelled: Future[None] = field(default_factory=Future)
+    is_quick = False
+
+    def perform(self, worker: Worker, client: Client) -> Any:
+        assert self.task is not None
+        put = functools.partial(client.ask, self.task)
+        ask = functools.partial(questions.partition, put, self.task.reply or 0)
+        return self.make(Requester(self.caller.token, self.caller.session_id, self.cancelled, ask))
+
+    def cancel(self) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.cancelled.set_result(None)
+
+
+class Compiles(Handler):
+    def __init__(self, graph: TaskGraph, inbox: Inbox, worker: Worker) -> None:
+        self._graph, self._inbox, self._worker = graph, inbox, worker
+        self._count = self._staged = 0  # releasing its id does not stop one at once
+        graph.handlers[Compile] = self
+
+    def take(self, command: Command, data: memoryview) -> None:
+        graph, id, request = self._graph, command.id, command.compile
+        graph.table.check_unused([id])
+        size = command.data_size + command.more_size
+        try:
+            self._check_room(size, len(request.options))
+            resource = graph.table.add(id, EXECUTABLE)
+        except Error as error:
+            graph.actions.append(Post.of(id, error))
+            return
+        source = Source(b"", request.format, request.options, graph.caller.jaxlib_version)
+        task = Compile(id, resource, source, size + len(request.options))
+        resource.maker = task
+        self._count += 1
+        self._staged += task.size
+        self._inbox.receive(task, command, data)
+
+    def _check_room(self, size: int, options: int) -> None:
+        if size > MAX_PROGRAM_BYTES:
+            raise ResourceExhausted(
+                f"the program has {size} bytes, past the limit of {MAX_PROGRAM_BYTES}; "
+                "pass its large constants as arguments"
+            )
+        if self._count >= MAX_WAITING_COMPILES:
+            raise ResourceExhausted(
+                f"this session has reached its limit of {MAX_WAITING_COMPILES} unfinished compiles"
+            )
+        if self._staged and self._staged + size + options > MAX_STAGED_BYTES:
+            raise ResourceExhausted(
+                f"this session already has {format_size(self._staged)} of programs under way, and "
+                f"{format_size(size + options)} more would pass its limit of "
+                f"{format_size(MAX_STAGED_BYTES)}"
+            )
+        what = "the program, with its constants,"
+        quotas.check_records(self._graph.ledger, self._graph.account, what, self._staged + size)
+
+    def start(self, task: Compile) -> None:
+        task.started = task.started or self._graph.clock()
+        make = functools.partial(_compile, self._worker, task.source, task.data)
+        self._graph.work(task, Build(make, self._graph.caller), QUEUE, WIDTH)
+
+    def done(self, task: Compile, outcome: Any) -> None:
+        graph = self._graph
+        if outcome is None:  # the reply has been sent
+            graph.finish(task)
+            return
+        executable, optimized = outcome
+        description, cost = executable.description, graph.admission.cost(executable)
+        graph.quota.keep(task.resource, f"{description.name}, with its constants,", executable.size)
+        graph.activity.measure(COMPILE, description.name, task.started, cost.devices)
+        task.resource.value, task.data = Program(executable, cost), b""
+        reply = Reply(id=task.reply, compiled=description)
+        reply.compiled.bytes_added = min(cost.demand.added, _MOST_BYTES)
+        reply.compiled.bytes_at_peak = min(cost.demand.peak, _MOST_BYTES)
+        graph.work(task, Stream(reply, optimized))
+
+    def ended(self, task: Compile, error: Error | None) -> None:
+        graph = self._graph
+        self._count -= 1
+        self._staged -= task.size
+        if error is not None and task.started:
+            graph.activity.measure(COMPILE, "a program that failed", task.started, ())
+        task.resource.maker = None
+
+
+def _compile(worker: Worker, source: Source, code: Any, requester: Requester) -> Any:
+    return worker.compile(source._replace(code=bytes(code)), requester)

@@ -1,0 +1,346 @@
+"""The one way in which programs run, for both front ends."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from outboard_proto.errors import Error, InvalidArgument
+from outboard_proto.v1.outboard_pb2 import Command
+from outboard_proto.v1.programs_pb2 import Execute
+from outboard_server.activity import EXECUTION, QUEUE
+from outboard_server.policy import quotas
+from outboard_server.policy.admission import ROOM_SECONDS
+from outboard_server.policy.claims import Claim, Cost
+from outboard_server.policy.ledger import Demand
+from outboard_server.session.actions import Dispatch, DispatchWithCare, Finish, Post
+from outboard_server.session.callbacks import Callbacks
+from outboard_server.session.graph import TaskGraph
+from outboard_server.session.table import MAX_TENSORS, Kind
+from outboard_server.session.tasks import Handler, Task
+from outboard_server.session.window import Window
+from outboard_server.tensors import Buffer, Pending, Tensor, as_array
+from outboard_server.worker.interface import Executable
+
+EXECUTABLE = Kind("executable", 1 << 16, "; free some first, as with jax.clear_caches()")
+
+
+class Program(NamedTuple):
+    executable: Executable
+    cost: Cost
+
+
+@dataclass(eq=False)
+class Launch(Task):
+    """Its outputs exist once it is dispatched. It ends when its program has."""
+
+    program: Program
+    inputs: list[Any] = field()
+    first_id: int = 0
+    donated: Sequence[int] = ()
+    """The positions of the inputs that it consumes."""
+    donated_ids: Sequence[int] = ()
+    kept: Sequence[int] = ()
+    """Those of the inputs that the program donates, but that must survive."""
+
+    # Defaults that most launches keep.
+    ready_at = 0.0
+    is_execution = True
+    consumed = ()  # type: Sequence[Tensor]
+
+
+class Launches(Handler):
+    def __init__(self, graph: TaskGraph, callbacks: Callbacks, window: Window) -> None:
+        self.count = 0
+        self._graph, self._table, self._account = graph, graph.table, graph.account
+        self._admission, self._resident = graph.admission, graph.resident
+        self._callbacks, self._window = callbacks, window
+        graph.handlers[Launch] = self
+
+    def execute(self, command: Command, _: memoryview) -> None:
+        request, table = command.execute, self._table
+        ids, count = request.inputs[:], 1
+        donated_ids: Sequence[int] = ()
+        try:
+            try:
+                executable = (program := table[request.executable].value).executable
+            except (KeyError, AttributeError):
+                executable = (program := table.resource(request.executable, EXECUTABLE).value)[0]
+            count = len(executable.output_types)
+            if len(ids) != len(executable.input_types):
+                raise InvalidArgument(
+                    f"{executable.description.name} takes {len(executable.input_types)} inputs, "
+                    f"but got {len(ids)}"
+                )
+            launch = Launch(program, ids, command.id)
+            if executable.donated:
+                launch.donated, launch.kept = _donations(executable, request)
+                launch.donated_ids = donated_ids = [ids[at] for at in launch.donated]
+            try:
+                launch.inputs = list(map(table.__getitem__, ids))
+            except KeyError:
+                table.tensors(ids)
+            if len(table) >= MAX_TENSORS and not donated_ids:  # a refusal would lose those
+                table.check_room()
+        except Error as error:
+            self._refuse(command, count, donated_ids, error)
+            return
+        if request.completion:
+            launch.reply = request.completion
+        if executable.callbacks:
+            launch.keys = [("thread", request.lane)]
+        if not self.run_inline(launch):
+            try:
+                table.tensors(ids)
+            except Error as error:
+                self._refuse(command, count, donated_ids, error)
+            else:
+                self.submit(launch)
+
+    def _refuse(self, command: Command, count: int, donated: Sequence[int], error: Error) -> None:
+        self._graph.release(donated)
+        self._table.declare_failed(command.id, count, error)
+        if command.execute.completion:
+            self._graph.actions.append(Post.of(command.execute.completion, error))
+
+    def run_inline(self, launch: Launch) -> bool:
+        """Dispatch a command's launch with no more ado, if it has nothing to wait for."""
+        (executable, cost), inputs, graph = launch.program, launch.inputs, self._graph
+        try:
+            buffers = [tensor.buffer for tensor in inputs]
+        except AttributeError:  # some are pending, failed or swapped out
+            return False
+        if [tensor.type for tensor in inputs] != executable.input_types:
+            return False
+        if launch.keys or launch.kept or (launch.donated and _still_needed(launch)):
+            return False
+        first = launch.first_id
+        self._table.check_unused(range(first, first + len(executable.output_types)))
+        if launch.reply is None and self._admission.admit_brief(self._resident, cost):
+            self.count += 1
+            if graph.activity.recordings:
+                launch.ready_at = graph.clock()
+            graph.inline = launch
+            launch.action = action = Dispatch(executable, buffers, launch)
+            graph.actions.append(action)
+            return True
+        if not quotas.charge(graph.ledger, self._account, cost.demand):
+            return False
+        launch.demand, launch.is_paid, graph.inline = cost.demand, True, launch
+        self._request(launch, cost.demand)
+        if launch.action is None:
+            self.expose()
+        return True
+
+    def expose(self) -> None:
+        """Make the inline launch an ordinary task, since others may now come after it."""
+        graph = self._graph
+        if (launch := graph.inline) is None:
+            return
+        graph.inline = None
+        if (demand := self._account.inline) is not None:
+            self._account.inline = None
+            self._account.owe(demand, 1)
+            launch.demand, launch.is_paid = demand, True
+            launch.claim = self._admission.assume(self._claim(launch, demand))
+        if launch.action is not None:
+            launch.consumed = [launch.inputs[position] for position in launch.donated]
+        self._enter(launch)
+        graph.under_way.add(launch)
+
+    def submit(self, launch: Launch) -> None:
+        """Donating frees nothing if the array is shared, or kept, or other work waits with it."""
+        inputs, demand = launch.inputs, launch.program.cost.demand
+        # JAX's work waits only briefly, and its count of the lease cannot foresee that.
+        most_holds = math.inf if self._graph.caller.jaxlib_version else 1
+        lasting = [at for at in launch.donated if _holds(inputs[at]) > most_holds]
+        lasting += [at for at in launch.donated if getattr(inputs[at], "holders", None)]
+        if copies := {*lasting, *launch.kept}:
+            demand = demand.plus([launch.program.executable.input_types[at] for at in copies])
+        launch.demand = demand
+        self._enter(launch)
+
+    def _enter(self, launch: Launch) -> None:
+        if launch.parent is None:
+            types = launch.program.executable.output_types
+            launch.outputs = self._table.declare(launch.first_id, types)
+        self._graph.submit(launch, launch.inputs, launch.donated_ids)
+
+    def start(self, launch: Launch) -> None:
+        graph, (executable, cost) = self._graph, launch.program
+        _check_inputs(executable, launch.inputs)
+        demand = cost.demand
+        if copies := [*_still_needed(launch), *launch.kept]:
+            demand = demand.plus([launch.inputs[position].type for position in copies])
+            assert launch.demand is not None
+            if (uncharged := demand.peak - launch.demand.peak) > 0 and self._must_wait(uncharged):
+                # In the end it goes on, since a reader's callback may be waiting for its outputs.
+                launch.deadline = min(launch.deadline, graph.clock() + ROOM_SECONDS)
+                if graph.clock() < launch.deadline:
+                    graph.park(launch, launch.deadline)
+                    return
+        self._request(launch, demand)
+
+    def _must_wait(self, size: int) -> bool:
+        """Whether to let others finish with a donated input, rather than copy it.
+
+        Else a loop that runs ahead of its callbacks would leave a copy behind at each step.
+        """
+        window, account = self._window, self._account
+        is_affordable = not window.has_much_data and size <= quotas.headroom(account)
+        return window.is_crowded or (len(self._graph.under_way) > 1 and not is_affordable)
+
+    def _claim(self, launch: Launch, demand: Demand) -> Claim:
+        executable, cost = launch.program
+        queue: Hashable = (*cost.devices, *launch.keys)
+        claim = Claim(self._resident, launch, demand, launch.inputs, cost, queue)
+        claim.at_any_cost, claim.calls_back = bool(launch.donated), bool(executable.callbacks)
+        return claim
+
+    def _request(self, launch: Launch, demand: Demand) -> None:
+        launch.ready_at = self._graph.clock()
+        self._graph.request(self._claim(launch, demand))
+
+    def admitted(self, launch: Launch) -> None:
+        if launch.action is not None:  # back from a host callback
+            self._callbacks.resumed(launch)
+            return
+        graph, (executable, cost), inputs = self._graph, launch.program, launch.inputs
+        assert launch.claim is not None
+        if not launch.claim.is_brief:
+            graph.activity.measure(QUEUE, cost.demand.what, launch.ready_at, cost.devices)
+        launch.ready_at = graph.clock()
+        self.count += not launch.retries
+        copied = {*_still_needed(launch), *launch.kept}
+        launch.consumed = [inputs[at] for at in launch.donated if at not in copied]
+        action = DispatchWithCare(
+            executable,
+            [tensor.buffer for tensor in inputs],
+            launch,
+            [(position, inputs[position].memory) for position in copied],
+            not launch.claim.is_brief or launch.reply is not None,
+            launch.reply or 0,
+        )
+        action.is_quick = not executable.callbacks
+        graph.work(launch, action)
+
+    def performed_inline(self, action: Dispatch) -> None:
+        """The outputs are made from their buffers, and were never pending."""
+        graph, account, launch = self._graph, self._account, self._graph.inline
+        if action.outcome.__class__ is not tuple:
+            self.expose()
+            graph.performed(action)
+            self._admission.advance()
+            return
+        buffers, execution = action.outcome
+        graph.inline = account.inline = launch.action = action.outcome = None
+        tensors = self._adopt(launch, buffers, execution)
+        if len(tensors) == 1:
+            self._table[launch.first_id] = tensors[0]
+        else:
+            self._table.update(zip(itertools.count(launch.first_id), tensors))
+        if launch.donated:
+            graph.ledger.consume(map(launch.inputs.__getitem__, launch.donated))
+            graph.release(launch.donated_ids)
+        if launch.claim is not None:
+            launch.consumed, launch.is_refusable = (), False
+            graph.submit(launch)
+            graph.under_way.add(launch)
+            graph.quota.discharge(launch)
+            self._dispatched(launch, tensors, execution)
+            if not execution:
+                self.done(launch, None)
+            self._admission.advance()
+        elif launch.ready_at:
+            cost = launch.program.cost
+            graph.activity.record(EXECUTION, cost.demand.what, launch.ready_at, cost.devices)
+
+    def _adopt(self, launch: Launch, buffers: list[Buffer], execution: object) -> list[Tensor]:
+        (executable, cost), account = launch.program, self._account
+        writer = launch if execution else None
+        for pool, size in cost.outputs:
+            account.resident[pool] += size
+        account.buffers += len(buffers)
+        return [
+            Tensor(type, buffer, account, writer)
+            for type, buffer in zip(executable.output_types, buffers, strict=True)
+        ]
+
+    def _dispatched(self, launch: Launch, outputs: list[Tensor], execution: object) -> None:
+        assert launch.claim is not None
+        self._admission.dispatched(launch.claim, outputs if execution else ())
+        if execution:
+            self._graph.work(launch, Finish(execution))
+
+    def done(self, launch: Launch, outcome: tuple[list[Buffer], object] | None) -> None:
+        graph, claim = self._graph, launch.claim
+        assert claim is not None
+        if outcome is not None:
+            buffers, execution = outcome
+            tensors = self._adopt(launch, buffers, execution)
+            graph.ledger.consume(launch.consumed)
+            launch.consumed = ()
+            self._dispatched(launch, tensors, execution)
+            graph.deliver(launch, tensors)
+            if execution:
+                return
+        if not claim.is_brief:
+            launch.program.cost.learn(graph.clock() - claim.started)
+        if launch.reply is not None:
+            graph.actions.append(Post.of(launch.reply))
+        graph.end(launch)
+
+    def expired(self, launch: Launch) -> None:
+        self._callbacks.expired(launch)
+
+    def ended(self, launch: Launch, error: Error | None) -> None:
+        graph, (executable, cost) = self._graph, launch.program
+        self._callbacks.forget(launch)
+        if launch.claim is not None and launch.claim.is_granted and launch.ready_at:
+            note = graph.activity.record if launch.claim.is_brief else graph.activity.measure
+            note(EXECUTION, cost.demand.what, launch.ready_at, cost.devices)
+        # A token only orders effects. Were it to fail, so would every later ordered effect.
+        for position, buffer in executable.spare_tokens if error and launch.outputs else ():
+            token = graph.ledger.adopt(self._account, executable.output_types[position], buffer)
+            graph.resolve(launch.outputs[position], token)
+        del launch.program  # its outputs refer to it for life
+
+
+def _holds(value: Any) -> int:
+    return 1 + len(value.waiters) if isinstance(value, Pending) else getattr(value, "holds", 1)
+
+
+def _still_needed(launch: Launch) -> list[int]:
+    inputs = launch.inputs
+    return [at for at in launch.donated if inputs[at].holds > 1 or inputs[at].holders is not None]
+
+
+def _donations(executable: Executable, request: Execute) -> tuple[Sequence[int], Sequence[int]]:
+    """Among all devices' inputs: the positions that are consumed, and those exempted from it."""
+    if not request.keep:
+        return executable.donated, ()
+    keep, count = set(request.keep), len(executable.description.parameters)
+    return (
+        [position for position in executable.donated if position % count not in keep],
+        [position for position in executable.donated if position % count in keep],
+    )
+
+
+def _check_inputs(executable: Executable, inputs: Sequence[Tensor]) -> None:
+    """XLA compares sizes alone, and would read integers as floats."""
+    if [tensor.type for tensor in inputs] == executable.input_types:
+        return
+    for position, (tensor, wanted) in enumerate(zip(inputs, executable.input_types, strict=True)):
+        assert wanted.spec is not None and wanted.memory is not None
+        description = executable.description
+        where = f"input {position % len(description.parameters)} of {description.name}"
+        if as_array(tensor.spec) != as_array(wanted.spec):
+            raise InvalidArgument(f"{where} must be {wanted.spec}, but it is {tensor.spec}")
+        if tensor.memory.device_id != wanted.memory.device_id:
+            raise InvalidArgument(
+                f"{where} must be on device {wanted.memory.device_id}, "
+                f"but it is on device {tensor.memory.device_id}"
+            )

@@ -1,0 +1,148 @@
+"""A session's life on the network: its welcome, the wait for a lost client, and its end."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from outboard_proto import processes
+from outboard_proto.errors import Error, Internal, Unavailable
+from outboard_proto.v1.outboard_pb2 import Hello, Resume, Welcome
+from outboard_proto.v1.status_pb2 import SessionStatus
+from outboard_server.access.rights import Token
+from outboard_server.session.events import Goodbye
+from outboard_server.session.runner import Runner, Stream
+from outboard_server.session.tasks import Caller
+from outboard_server.transport.connection import Connection
+from outboard_server.transport.resumable_stream import ResumableStream
+
+_log = logging.getLogger(__name__)
+
+MAX_NAME_LENGTH = 200
+_FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.005, 2
+
+
+class Server(Protocol):
+    """What a session needs of the server that it is in."""
+
+    resume_grace: float
+    welcome: Welcome
+    """The part that is the same for all."""
+
+    def new_runner(self, caller: Caller, stream: Stream) -> Runner: ...
+
+
+class Session:
+    """Its runner takes the commands from first to last, whichever connection brings them.
+
+    So a client can resume in the middle of a batch.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        hello: Hello,
+        server: Server,
+        connection: Connection,
+        on_end: Callable[[Session], None],
+        on_stop: Callable[[Session], None],
+    ) -> None:
+        self.id, self.caller, self.name = caller.session_id, caller, hello.name[:MAX_NAME_LENGTH]
+        self._server, self._grace = server, server.resume_grace
+        self.secret = secrets.token_bytes(32) if hello.can_resume and self._grace > 0 else b""
+        self._on_end, self._on_stop = on_end, on_stop
+        self._client = processes.if_visible(hello.process)
+        self._wait_is_over = threading.Event()
+        self.stream = ResumableStream(connection, bool(self.secret), self._note_loss, self._leave)
+        self.send, self.receive = self.stream.send, self.stream.receive
+        self.runner = server.new_runner(caller, self)
+
+    @property
+    def token(self) -> Token:
+        return self.caller.token
+
+    def start(self, authenticate: Callable[[], object]) -> None:
+        """Welcome the client and begin to take its commands, unless `authenticate` objects."""
+        try:
+            authenticate()
+        except Error as error:
+            self.end(error)
+            return
+        welcome = Welcome(session_id=self.id, credit=self.runner.state.graph.quota.credit())
+        welcome.MergeFrom(self._server.welcome)
+        if self.secret:
+            welcome.secret, welcome.grace_seconds = self.secret, self._grace
+            welcome.MergeFrom(Welcome(process=processes.this_process()))
+        self.stream.begin(welcome)
+        self.runner.start()
+
+    def resume(self, connection: Connection, request: Resume) -> None:
+        """Blocks while the client does not read what it has missed."""
+        try:
+            if request.goodbye:
+                self._leave(None)
+            elif self.stream.resume(connection, request):
+                return
+        except Error as error:
+            self.end(error)
+        if self.stream.is_over:
+            connection.end(self.stream.close_reason)
+        else:
+            connection.drop()
+
+    def _leave(self, reason: Error | None) -> None:
+        """With no reason, the client wished it or is no more, and its last updates still count."""
+        if reason is not None:
+            self.end(reason)
+        elif self.stream.end(None):
+            self._wait_is_over.set()
+            self.runner.tell(Goodbye())
+
+    def end(self, reason: Error | None) -> None:
+        """Never blocks."""
+        self.stream.end(reason)
+        self._wait_is_over.set()
+        self.runner.close()
+        self._on_end(self)
+
+    def fail(self, fault: Exception) -> None:
+        _log.error("session %s failed", self.id, exc_info=fault, extra=self.log_fields("crash"))
+        self.end(Internal(f"the server failed: {fault!r}"))
+
+    def stopped(self) -> None:
+        self._on_stop(self)
+
+    def status(self) -> SessionStatus:
+        status = self.runner.status()
+        status.name, status.transport = self.name, self.stream.latest.transport_name
+        return status
+
+    def log_fields(self, event: str, **details: object) -> dict[str, object]:
+        return {"event": event, "session": self.id, "token": self.token.name, **details}
+
+    def _note_loss(self, is_lost: bool) -> None:
+        self.runner.state.graph.resident.is_lost = is_lost
+        self._wait_is_over.set()
+        if is_lost:
+            self._wait_is_over = over = threading.Event()
+            threading.Thread(
+                None, self._await_client, "outboard-grace", [over], daemon=True
+            ).start()
+
+    def _await_client(self, over: threading.Event) -> None:
+        _log.info("session %s lost its connection", self.id, extra=self.log_fields("lost"))
+        deadline, pause = time.monotonic() + self._grace, _FIRST_LOOK_SECONDS
+        # A killed process closes its sockets a moment before it is seen to have ended.
+        while not processes.has_ended(self._client):
+            if (left := deadline - time.monotonic()) <= 0:
+                grace = f"{self._grace:g} seconds, the server's --resume-grace"
+                self.end(Unavailable(f"this client was away for more than {grace}"))
+                return
+            if over.wait(min(left, pause if self._client else threading.TIMEOUT_MAX)):
+                return
+            pause = min(2 * pause, _LAST_LOOK_SECONDS)
+        self._leave(None)

@@ -1,0 +1,1 @@
+"""Named arrays that outlive sessions: publishing, attaching, and keeping them on disk."""

@@ -1,0 +1,1 @@
+"""The devices, behind an interface that takes handles."""

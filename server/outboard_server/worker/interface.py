@@ -1,0 +1,123 @@
+"""What sessions need of whatever owns the devices. They never look inside a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from outboard_proto.framing import Array
+from outboard_proto.properties import Value
+from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1.programs_pb2 import Compiled, Partitioned, Partitioning
+from outboard_server.access.rights import Token
+from outboard_server.tensors import Buffer, Memory, Swapped, TensorType
+
+MAX_PROGRAM_BYTES = (1 << 31) - 1
+
+
+class Executable(Protocol):
+    """A compiled program. Its lists run through the first device's values, then the second's."""
+
+    description: Compiled
+    size: int
+    input_types: list[TensorType]
+    output_types: list[TensorType]
+    donated: list[int]
+    temporaries: list[tuple[int, int]]
+    """Each device's pool, and its bytes there."""
+    callbacks: Any
+    has_control_flow: bool
+    spare_tokens: list[tuple[int, Buffer]]
+    """For each output that is a token: its position, and one to use if the program fails."""
+
+
+class Source(NamedTuple):
+    """A program to compile."""
+
+    code: bytes
+    format: int = 0
+    options: bytes = b""
+    jaxlib_version: str = ""
+
+
+class Requester(NamedTuple):
+    """Whose compile it is."""
+
+    token: Token
+    session: Hashable
+    cancelled: Future[None]
+    ask: Callable[[Partitioning], tuple[Partitioned, bytes]]
+
+
+HostCallback = Callable[[int, Any, Sequence[Any]], tuple[Any, ...]]
+"""Takes a callback's index, its site and its arguments, with None for a token."""
+
+
+class Worker(Protocol):
+    """Thread-safe. Its methods raise only `outboard_proto.errors`."""
+
+    memories: list[Memory]
+
+    # These never block, so a session may call them while it decides.
+
+    def memory(self, index: int) -> Memory: ...
+
+    def default_memory(self, device_id: int) -> Memory: ...
+
+    def is_computed(self, contents: Buffer | Swapped) -> bool:
+        """Whether `wait` and `read` would return at once."""
+
+    # These are for actions.
+
+    def allocate(self, spec: TensorSpec) -> Array:
+        """Host memory to fill, all of it, and pass to `put`."""
+
+    def put(self, array: Array, type: TensorType) -> Buffer:
+        """The buffer may share `array`'s memory, so nobody may write to it afterwards."""
+
+    def copy(self, buffer: Buffer, memory: Memory) -> Buffer: ...
+
+    def wait(self, contents: Buffer | Swapped) -> None: ...
+
+    def read(self, contents: Buffer | Swapped) -> Array:
+        """On the CPU the result is a view: donate nothing meanwhile."""
+
+    def free(self, buffers: list[Buffer]) -> None:
+        """Takes the last references, in a list that it clears, and any dead host memory."""
+
+    def swap_out(self, buffer: Buffer, type: TensorType, at_any_cost: bool) -> Swapped:
+        """`at_any_cost`: go past the limit on host memory if the disk fails."""
+
+    def swap_in(self, swapped: Any, type: TensorType) -> Buffer: ...
+
+    def compile(self, source: Source, requester: Requester) -> tuple[Executable, bytes]:
+        """Also returns the optimized program, as this requester may see it."""
+
+    def launch(self, executable: Any, buffers: list[Buffer]) -> list[Buffer]:
+        """Returns once it is dispatched. The CPU runs small programs within this call."""
+
+    def launch_watched(
+        self, executable: Any, buffers: list[Buffer], callback: HostCallback | None
+    ) -> tuple[list[Buffer], object]:
+        """As `launch`, with a handle for `finish`, or None if the program has already ended."""
+
+    def finish(self, execution: Any) -> None:
+        """Block until it has ended."""
+
+    def cost_analysis(self, executable: Any) -> dict[str, Value]: ...
+
+    def default_layout(self, spec: TensorSpec) -> str: ...
+
+    def start_profile(self) -> Any:
+        """Of the whole process. The result has `started`, and a `stop` that returns bytes."""
+
+    def prepare_thread(self) -> None:
+        """Let this thread's executions overtake those of other threads, where a device can."""
+
+
+def memory_for(worker: Worker, request: Any) -> Memory:
+    """The default memory of the device that a request names, or else of the first."""
+    return (
+        worker.default_memory(request.device) if request.HasField("device") else worker.memories[0]
+    )

@@ -1,0 +1,90 @@
+"""Noticing that the device has failed for good, and exiting so that it is opened anew.
+
+After an illegal memory access, say, CUDA fails every later call of the process.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NoReturn
+
+import jax
+import numpy as np
+
+from outboard_proto import errors
+from outboard_server.xla.backend import Backend
+from outboard_server.xla.errors import translate
+
+_log = logging.getLogger(__name__)
+
+_REST_SECONDS = 0.2  # between probes, so that a stream of failures costs the others little
+_SEND_SECONDS = 0.2
+
+_increment = jax.jit(lambda value: value + 1)
+
+
+class DeviceProbe:
+    """Thread-safe. It does nothing, and has no thread, until it is asked."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.on_broken: Callable[[errors.Error], None] = lambda reason: None
+        self._backend = backend
+        self._prober = ThreadPoolExecutor(1, "outboard-probe")
+        self._lock = threading.Lock()
+        self._next: Future[None] | None = None
+        self._rested_at = 0.0
+        self.devices_probed = 0
+        self.is_broken = False
+
+    def check(self) -> Future[None]:
+        """Run a tiny program on every device, in the background. Call it after a failed execution.
+
+        The result comes once that has worked, which may be after the device's running program. If
+        the device is broken, none comes: every session is told, and the process exits. Calls that
+        come before a probe has begun share it.
+        """
+        with self._lock:
+            if self._next is None:
+                self._next = Future()
+                self._next.set_running_or_notify_cancel()  # no caller may cancel it for the others
+                self._prober.submit(self._probe, self._next)
+            return self._next
+
+    def _probe(self, outcome: Future[None]) -> None:
+        time.sleep(max(0, self._rested_at - time.monotonic()))
+        with self._lock:
+            self._next = None
+        if self._fault() and (fault := self._fault()):  # once could be a passing fault
+            self._exit(fault)
+        self._rested_at = time.monotonic() + _REST_SECONDS
+        outcome.set_result(None)
+
+    def _fault(self) -> errors.Error | None:
+        for device in self._backend.devices.values():
+            self.devices_probed += 1
+            try:
+                result = int(_increment(jax.device_put(np.int32(41), device)))
+            except Exception as error:
+                if isinstance(fault := translate(error), errors.ResourceExhausted):
+                    continue  # full is not broken
+                return fault
+            if result != 42:
+                return errors.DataLoss(f"{device} computes 41 + 1 as {result}")
+        return None
+
+    def _exit(self, fault: errors.Error) -> NoReturn:
+        self.is_broken = True
+        try:
+            fields = {"event": "health", "state": "broken"}
+            _log.critical("the device can no longer run programs: %s", fault, extra=fields)
+            # Not the fault's text, which may tell of another client's program.
+            reason = "the server's device failed; the server's log says how"
+            threading.Thread(target=self.on_broken, args=[errors.Unavailable(reason)]).start()
+            time.sleep(_SEND_SECONDS)
+        finally:
+            os._exit(os.EX_SOFTWARE)
