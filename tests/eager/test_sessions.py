@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import outboard
-from outboard.eager import dispatch
-from servers import PLATFORM, REPOSITORY, eventually, run_command, run_python
+from servers import PLATFORM, REPOSITORY, Server, eventually, run_command, run_python
 
 
 def test_an_embedded_server_and_a_client_that_never_imports_jax():
@@ -124,9 +123,10 @@ def test_the_example_learns(server):
     assert float(result.stdout.split()[-1].rstrip("%")) > 90
 
 
-def test_a_loop_that_never_fetches_cannot_pile_up_its_batches(s, server, monkeypatch):
-    batch = np.ones((256, 256), "float32")
-    monkeypatch.setattr(dispatch, "STRIDE_BYTES", 4 * batch.nbytes)
+def test_a_loop_that_never_fetches_cannot_pile_up_its_batches(tmp_path, request):
+    server = Server(tmp_path, "--device-memory", "8MiB")  # so the window takes 8 batches
+    request.addfinalizer(server.stop)
+    s, batch = outboard.connect(server.address), np.ones((256, 256), "float32")
     total = s.variable(value=0.0)
 
     def step(x):
@@ -139,6 +139,7 @@ def test_a_loop_that_never_fetches_cannot_pile_up_its_batches(s, server, monkeyp
         train(batch)
     assert server.session(s.id).bytes_in_use <= 10 * batch.nbytes
     assert float(total) == pytest.approx(60)
+    s.close()
 
 
 def test_a_forked_child_leaves_an_embedded_server_alone_and_exits_in_silence():

@@ -49,7 +49,7 @@ class Checkpoint:
         """Returns at once. Damaged data fails the tensor."""
         session, spec = self._session, self.specs.get(name)
         device = session._device_id(device)
-        session._remote.spend(device, spec.nbytes if spec else 0)
+        session._remote.spend_on_array(device, spec.nbytes if spec else 0)
         aval = aval_of(spec) if spec else AbstractValue(is_exact=False)
         tensor = RemoteTensor(session, session._stream.new_ids(), device, aval)
         request = ReadCheckpoint(

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from outboard.eager.context import context
 from outboard.eager.devices import CustomDevice, CustomTensor
 from outboard.eager.operations import Operation
-from outboard.eager.remote_session import OPERATION_BYTES, STRIDE_BYTES
 from outboard.eager.shape_cache import AbstractValue, ShapeCache
 from outboard.eager.tensors import DTYPE, RemoteTensor, Tensor
 from outboard.wire.receivers import Answer
@@ -115,9 +114,6 @@ def run_eagerly(
     else:  # an op cannot be waited for while its input may need this very thread
         may_wait, ask = not remote.pending, functools.partial(_ask_about, session, first, avals)
         remote.quota.send_run(command, (key, device), device, may_wait, ask)
-    remote.stride += OPERATION_BYTES
-    if remote.stride >= STRIDE_BYTES:
-        remote.pace(first if count else None)
     if is_new:
         _ask_about(session, first, avals)
     return outputs

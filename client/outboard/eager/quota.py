@@ -29,6 +29,9 @@ class Quota:
     def spend(self, device: int, added: int, scratch: int = 0) -> None:
         self._lease.spend(added, added + scratch, memory=self._memories[device])
 
+    def spend_on_array(self, device: int, nbytes: int) -> None:
+        self._lease.spend_on_array(nbytes, self._memories[device])
+
     def send_run(
         self,
         command: Command,

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import logging
 import os
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
 from outboard.wire import endpoint
-from outboard.wire.receivers import Answer
 from outboard_proto import errors
 from outboard_proto.errors import Error
-from outboard_proto.v1.ops_pb2 import ListVariables, OpCommand, OpReply, Sync
+from outboard_proto.v1.ops_pb2 import OpCommand, OpReply, Sync
 from outboard_proto.v1.outboard_pb2 import Command
-from outboard_proto.v1.transfers_pb2 import Fail, Wait
+from outboard_proto.v1.transfers_pb2 import Fail
 
 _log = logging.getLogger("outboard")
 _MAX_RAISED = 4096
-STRIDE_BYTES = 256 << 20
-"""A program gets at most two strides ahead of its device, in uploads and in operations."""
-OPERATION_BYTES = STRIDE_BYTES // 4096
 _open: set[RemoteSession] = set()
 
 
@@ -40,9 +35,6 @@ class RemoteSession:
         """The ids of the tensors that still await `attach` or `fail`."""
         self.has_effects = False
         """Whether anything sent since the last sync matters even if nobody reads its outputs."""
-        self.stride = 0
-        """What has been sent since the last `pace`, in bytes."""
-        self._milestones: deque[Answer] = deque()
         self._raised: dict[Hashable, int] = {}  # with the first id that was chosen afterwards
         self._pid = os.getpid()
         self._embedded = None
@@ -69,27 +61,13 @@ class RemoteSession:
         if self.quota is not None:
             self.quota.spend(device, added, scratch)
 
+    def spend_on_array(self, device: int, nbytes: int) -> None:
+        if self.quota is not None:
+            self.quota.spend_on_array(device, nbytes)
+
     def fail(self, id: int, error: Error) -> None:
         self.stream.send(Command(id=id, fail=Fail(failure=errors.to_wire(error))))
         self.pending.discard(id)
-
-    def pace(self, tensor_id: int | None) -> None:
-        """End a stride at a tensor, or at the latest update, and wait for the stride before.
-
-        The server sets aside work that waits for a check or a compile, so the stream's window
-        alone would let a loop that never fetches pile up its batches there.
-        """
-        self.stride = 0
-        if tensor_id is None:  # no variable matches, so this only waits
-            command = Command(op=OpCommand(list_variables=ListVariables(name="")))
-        else:
-            command = Command(wait=Wait(tensor=tensor_id))
-        command.id, milestone = self.stream.new_ids(), Answer()
-        with contextlib.suppress(IndexError, Error):  # a failure is for its own readers
-            self._milestones.popleft().wait()
-        if not self.pending:  # or the milestone might wait for this very thread
-            self.stream.send(command, receiver=milestone)
-            self._milestones.append(milestone)
 
     def note_raised(self, error: Error) -> None:
         """The program has seen this failure, so no sync raises it for an earlier command."""

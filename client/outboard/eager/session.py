@@ -295,11 +295,10 @@ class Session:
             with context.changed(scope=None, tapes=()):
                 return place.constant(array)
         spec, device = TensorSpec(array.shape, array.dtype), self._device_id(place)
-        self._remote.spend(device, array.nbytes)
+        self._remote.spend_on_array(device, array.nbytes)
         tensor = RemoteTensor(self, self._stream.new_ids(), device, aval_of(spec))
         request = Upload(spec=spec.to_wire(), memory=self.devices.index(device))
         self._stream.send(Command(id=tensor._id, upload=request), [array])
-        self._remote.stride += array.nbytes
         return tensor
 
     def _place(self, device: Any) -> Place:

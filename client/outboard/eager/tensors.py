@@ -217,7 +217,7 @@ class PendingTensor(RemoteTensor):
         array = hosts.to_array(value, hosts.dtype_for(value, self.dtype))
         spec = TensorSpec(array.shape, array.dtype)
         command = Command(attach=Attach(tensor=self._id, spec=spec.to_wire()))
-        self._session._remote.spend(self.device, array.nbytes)
+        self._session._remote.spend_on_array(self.device, array.nbytes)
         self._session._stream.request(command, [array])
         self._session._remote.pending.discard(self._id)
         self._aval = aval_of(spec)

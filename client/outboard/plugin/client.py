@@ -130,7 +130,7 @@ class RemoteClient:
             return pattern, True
         else:
             array = _host_array(address, spec, strides)
-            self._lease.spend(array.nbytes, array.nbytes, memory=memory)
+            self._lease.spend_on_array(array.nbytes, memory)
             self.stream.send(Command(id=id, upload=request), [array])
         return pattern, False
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from outboard.wire.receivers import Answer, Receiver
 from outboard.wire.stream import CommandStream
 from outboard_proto.errors import Error
+from outboard_proto.sizes import ARRAY_OVERHEAD
 from outboard_proto.v1.memory_pb2 import AwaitRecall, Reserve
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 
@@ -61,6 +62,10 @@ class MemoryLease:
         """Call it just before sending a command. Raises `ResourceExhausted` if that won't fit."""
         while peak and not self._balance.spend(added, peak):
             self.top_up(peak, **purpose)
+
+    def spend_on_array(self, nbytes: int, memory: int) -> None:
+        """The server adds the overhead to what it is asked for, but not to what it grants."""
+        self.spend(nbytes + ARRAY_OVERHEAD, nbytes, memory=memory)
 
     def top_up(self, peak: int, **purpose: Any) -> None:
         """What to do when the balance has refused. Waits only if less than `peak` is left."""
