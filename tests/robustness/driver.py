@@ -67,7 +67,7 @@ class Driver:
         self.history = []
         self._server, self._token = server, token
         self._chance, self._numbers = random.Random(seed), np.random.default_rng(seed)
-        self._model = Model()
+        self._model, self._welcomed = Model(), set()
         self._client, self._other = (
             self._connect(address, True),
             self._connect(rough_address, False),
@@ -103,6 +103,7 @@ class Driver:
     def _connect(self, address, asks_for_credit):
         client = _Client(address, asks_for_credit)
         self._model.sessions[client] = {}
+        self._welcomed.add(client.id)
         return client
 
     @property
@@ -348,6 +349,8 @@ class Driver:
             status = self._server.status()
             (token,) = (each for each in status.tokens if each.name == self._token)
             own = {each.id: each.tensors for each in status.sessions if each.token == self._token}
+            for id in own.keys() - self._welcomed:  # a cut took its welcome, so it is empty
+                assert not own.pop(id)
             self.counts["seen swapped"] += bool(token.bytes_swapped)
             self.history.append((token.bytes_in_use + token.bytes_swapped, own, expected))
             return self.history[-1][:2] == expected

@@ -120,11 +120,14 @@ def test_giving_up_on_compiles_does_not_let_more_wait(client):
 
 def test_programs_under_way_are_bounded_in_bytes(client):
     padded = np.concatenate([adder(2), np.full(5 * MIB, ord(" "), np.uint8)])
-    stalled = client.make(compile={}, more_size=5 * MIB)
+    stalled, answer = client.stream.new_ids(), Answer()
+    client.stream.send(Command(id=stalled, compile={}, more_size=5 * MIB), receiver=answer)
     with refused("5.0 MiB of programs .* limit of 8.0 MiB"):
         client.ask(padded, compile={})
     client.stream.release(stalled)
     assert client.ask(padded, compile={}).HasField("compiled")
+    with pytest.raises(outboard.Cancelled):
+        answer.wait()
 
 
 def test_waiting_reserves_are_bounded(strict):

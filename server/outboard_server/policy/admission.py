@@ -223,7 +223,7 @@ class Admission:
         claim.is_released = True
         if claim.slices:
             self.pause(claim)
-        if not claim.is_granted:
+        if claim in claim.resident.queues.get(claim.queue, ()):
             self._leave_queue(claim)
         self._leave_launch_order(claim)
         self.eviction.release(claim, self.clock())

@@ -170,7 +170,7 @@ class Ledger:
             assert tensor.holders is not None
             tensor.holders[heir] = tensor.holders.get(heir, 0) + tensor.holders.pop(account)
             if tensor.payer is account:
-                self._set_payer(tensor, heir)
+                self.set_payer(tensor, heir)
         heir.holdings |= account.holdings
         account.holdings.clear()
         account.is_closed, account.lease = True, 0
@@ -197,13 +197,13 @@ class Ledger:
             account.holdings.add(tensor)
             if tensor.payer is None:
                 self.last_used[tensor] = -math.inf
-                self._set_payer(tensor, account)
+                self.set_payer(tensor, account)
 
     def share(self, account: Account, tensor: Tensor) -> None:
         """Hold a tensor for a variable, which other accounts may read."""
         if tensor.holders is None:
             holds = tensor.holds
-            self._set_payer(tensor, None)
+            self.set_payer(tensor, None)
             tensor.holders, tensor.holds = {}, 0
             self.hold(account, tensor, holds)
         self.hold(account, tensor)
@@ -277,16 +277,16 @@ class Ledger:
             # A reader's quota had no say in how large the array is, so its job must not fail now.
             tenant = tensor.payer.tenant
             is_own = any(holder.tenant is tenant for holder in holders)
-            self._set_payer(tensor, tenant.account if is_own else self.unowned)
+            self.set_payer(tensor, tenant.account if is_own else self.unowned)
 
     def _retire(self, tensor: Tensor) -> None:
-        self._set_payer(tensor, self.draining if tensor.pins else None)
+        self.set_payer(tensor, self.draining if tensor.pins else None)
         if not tensor.pins:
             frees = self.freed if tensor.type.nbytes < BULK_BYTES else self.freed_bulk
             frees.append(tensor.contents)
             tensor.buffer = tensor.swapped = None
 
-    def _set_payer(self, tensor: Tensor, payer: Account | None) -> None:
+    def set_payer(self, tensor: Tensor, payer: Account | None) -> None:
         self._count(tensor, -1)
         tensor.payer = payer
         self._count(tensor, 1)

@@ -24,6 +24,7 @@ BLOCKING_SECONDS = 20
 class Answer(Receiving):
     question: int
     result: CallbackResult
+    is_refusable = False  # the tasks that fill the limit may be waiting for it
 
 
 class Callbacks(Handler):

@@ -212,7 +212,7 @@ class TaskGraph:
         self.parked.pop(task, None)
         self._effects.pop(task, None)
         for key in task.keys:
-            if self._last[key] is task:
+            if self._last.get(key) is task:
                 del self._last[key]
         for successor in task.successors or ():
             successor.predecessors -= 1

@@ -92,7 +92,6 @@ class SessionState(Handler):
             events.Asked: callbacks.asked,
             events.CaughtUp: self._caught_up,
             events.Stalled: lambda _: self.launches.expose(),
-            events.Recall: lambda _: graph.quota.recall(),
             events.Goodbye: self._goodbye,
             events.Close: self._close,
             Decision: graph.decided,
@@ -121,13 +120,15 @@ class SessionState(Handler):
             self.launches.performed_inline(event)
             if graph.ready or graph.parked:
                 graph.run()
+        elif kind is events.Recall:  # were it to retry what waits, two would recall for ever
+            graph.quota.recall()
         else:
             if isinstance(event, Action):
                 graph.performed(event)
                 self._active_at = graph.clock()
             else:
                 self._events[kind](event)
-            self._settle(may_have_freed=kind is not Tick and kind is not events.Recall)
+            self._settle(may_have_freed=kind is not Tick)
         return graph.actions
 
     def _settle(self, may_have_freed: bool) -> None:

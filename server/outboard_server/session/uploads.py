@@ -97,6 +97,7 @@ class Uploads(Handler):
             return
         task.reply, task.target = command.id, command.attach.tensor
         task.started = self._graph.clock()
+        task.is_refusable = False  # the tasks that fill the limit may be waiting for it
         self._inbox.receive(task, command, data, spec)
 
     def fail(self, command: Command, _: memoryview) -> None:

@@ -177,9 +177,11 @@ class VariableStore:
         """Give a container to another token. Returns the number of its variables."""
         with self._lock:
             self._replace(to, self._joined(place, to).held_by(holder))
-            count = len(self._containers[place].values)
+            tensors = self._containers[place].tensors.values()
             self._replace(place, None)
-            return count
+            for tensor in tensors:
+                self._ledger.set_payer(tensor, holder)
+            return len(tensors)
 
     def rename_owner(self, old: str, new: str) -> None:
         """To a name that owns nothing. Its memory and device time go with it."""
