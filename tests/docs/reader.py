@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 # Where a reader would open a second terminal, the server goes to the background.
@@ -27,7 +28,26 @@ outboard() {
 """
 
 
-def follow(page, examples):
+class Terminal:
+    """One shell for a whole page, so that its variables and its server last from block to block."""
+
+    def __init__(self, shell, folder):
+        self._shell = shell
+        self._script, self._output = Path(folder, "block.sh"), Path(folder, "output")
+        shell.stdin.write(_SHELL)
+
+    def run(self, code, where):
+        self._script.write_text(code)
+        line = f"source '{self._script}' >'{self._output}' </dev/null; echo done"
+        print(line, file=self._shell.stdin, flush=True)
+        is_done = self._shell.stdout.readline()
+        output = self._output.read_text()
+        if not is_done:
+            sys.exit(f"{output}{where}: the block ended with {self._shell.wait()}")
+        return output
+
+
+def follow(page, examples, terminal):
     names = {"__name__": "__main__"}
     for example in examples:
         code, where = example["code"], f"{page}:{example['line']}"
@@ -39,13 +59,15 @@ def follow(page, examples):
                 exec(compile("\n" * example["line"] + code, page, "exec"), names)
             output = printed.getvalue()
         else:
-            shell = subprocess.run(["bash", "-c", _SHELL + code], stdout=subprocess.PIPE, text=True)
-            output = shell.stdout
-            if shell.returncode:
-                sys.exit(f"{output}{where}: the block ended with {shell.returncode}")
+            output = terminal.run(code, where)
         if example["output"] not in (None, output):
             sys.exit(f"{where}: the block printed {output!r}, not {example['output']!r}")
 
 
 if __name__ == "__main__":
-    follow(sys.argv[1], json.loads(sys.argv[2]))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen("bash", stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shell,
+    ):
+        follow(sys.argv[1], json.loads(sys.argv[2]), Terminal(shell, folder))
+    sys.exit(shell.returncode)

@@ -76,6 +76,10 @@ def test_a_pages_examples(follow, page):
     assert result.returncode == 0, result.stderr
 
 
+def test_no_step_of_the_tutorial_is_skipped():
+    assert "<!-- not run" not in (REPOSITORY / "docs/tutorial.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
