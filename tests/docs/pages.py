@@ -9,7 +9,7 @@ from servers import REPOSITORY
 
 PAGES = sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])
 LANGUAGES = ("python", "sh")
-_INERT = ("text", "console", "json", "yaml", "toml", "proto", "promql", "ini", "")
+_INERT = ("text", "console", "json", "yaml", "toml", "proto", "promql", "ini", "nginx", "")
 _MARK = re.compile(
     r"<!-- (?:(?P<kind>not run|run without|file): (?P<value>.+)|(?P<output>output)) -->\n?"
     r"|<!-- hidden (?P<language>python|sh)\n(?P<code>(?s:.*))-->\n?"
