@@ -8,9 +8,9 @@ from watching import WatchedServer
 # Loaded into the server. While a marker file exists, that part of it hangs, or is broken.
 FAULTS = r"""
 import os, pathlib, time
-from outboard_server.process import vitals
 from outboard_server.host import Host
 from outboard_server.monitoring import health
+from outboard_server.worker import probe
 
 folder = pathlib.Path(__file__).parent
 health.HUNG_SECONDS, health.FRESH_SECONDS, health._LOOK_SECONDS = 0.5, 0.2, 0.05
@@ -27,7 +27,7 @@ def hanging(marker, function):
         return 0 if (folder / f"{marker}-broken").exists() else function(*arguments)
     return call
 
-vitals._increment = hanging("device", vitals._increment)
+probe._increment = hanging("device", probe._increment)
 Host.status = hanging("locks", Host.status)
 os.write(2, b"W0102 03:04:05.678 driver.cc:9] a driver's \x1b[31mwarning\n")
 hang_while("start")

@@ -1,59 +1,71 @@
-"""The session registry, with connections in memory and sessions that only record."""
+"""The session registry, with connections in memory and sessions whose commands are stand-ins."""
 
 import contextlib
 import threading
-import types
 from queue import Empty, SimpleQueue
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from outboard_proto import errors, framing
 from outboard_proto.replay import REPLAY_BYTES
-from outboard_proto.v1.devices_pb2 import Platform
-from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply, Resume
-from outboard_proto.v1.status_pb2 import SessionStatus
-from outboard_server import connection as runner
+from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply, Resume, Welcome
 from outboard_server.access.rights import Token
-from outboard_server.transport import handshake, registry, replies
+from outboard_server.activity import Activity, Meters
+from outboard_server.session import replies
+from outboard_server.session.actions import Call, Post
+from outboard_server.session.runner import Runner
+from outboard_server.session.runtime import Runtime
+from outboard_server.session.state import SessionState
+from outboard_server.session.tasks import Handler, Task
+from outboard_server.transport import handshake, registry
 from servers import eventually
 
 ALICE, BOB = Token("alice"), Token("bob")
-BLOCK, FLOOD = 1000, 1001
-"""Ids of commands that wait until they are let go, and that have a huge reply."""
+BLOCK, PROGRAM, FLOOD = 1000, 1001, 1002
+"""Ids of commands that hold up the next, or run beside it, until let go; and of a huge reply."""
 
 
-class Session:
-    executions, is_lost, is_freed = 0, False, False
+class Program(Task):
+    pass
 
-    def __init__(self, id, hello, token, host, replies, on_fault):
-        self.id, self.token, self.backend, self.replies = id, token, host.backend, replies
-        self.lock, self.let_go = threading.Lock(), host.let_go
-        self.taken = []
-        self.catch_up, self.interrupt = replies.flush, replies.close
 
-    def first_credit(self):
-        return None
+class Commands(Handler):
+    """Records the commands that have no kind, and does as their ids say."""
 
-    def status(self):
-        return SessionStatus(id=self.id)
+    def __init__(self, runner, let_go):
+        self.taken, self.is_running = [], False
+        self.runner, self.graph, self.let_go = runner, runner.state.graph, let_go
+        runner.state.commands[None] = self.take
+        self.graph.handlers[Program] = self
 
-    def take(self, command, data):
+    def take(self, command, _):
         self.taken.append(command.id)
-        with self.lock:
-            if command.id == BLOCK:
-                self.let_go.wait()
-        if command.id == FLOOD:
-            array = np.ones(3 * REPLAY_BYTES, np.uint8)
-            self.replies.stream(Reply(id=FLOOD), [array])
-            array[:] = 0  # as a donation might
-            self.let_go.set()
+        if command.id == PROGRAM:
+            self.graph.submit(Program())
+        elif command.id == FLOOD:
+            self.graph.actions.append(Call(self.flood, is_quick=True))
         else:
-            self.replies.post_outcome(command.id)
+            if command.id == BLOCK:
+                self.graph.actions.append(Call(self.run, is_quick=True))
+            self.graph.actions.append(Post.of(command.id))
 
-    def close(self):
-        with self.lock:
-            self.is_freed = True
+    def start(self, task):
+        self.graph.work(task, Call(self.run))
+
+    def done(self, task, _):
+        self.graph.finish(task)
+
+    def run(self):
+        self.is_running = True
+        self.let_go.wait()
+
+    def flood(self):
+        array = np.ones(3 * REPLAY_BYTES, np.uint8)
+        self.runner.send(Reply(id=FLOOD), [array])
+        array[:] = 0  # as a donation might
+        self.let_go.set()
 
 
 class Connection:
@@ -103,13 +115,21 @@ class Connection:
 
 class Host:
     def __init__(self):
-        self.settings = types.SimpleNamespace(resume_grace=300)
-        self.backend = types.SimpleNamespace(
-            jaxlib_version="0.10.0", description=Platform(), isolate_thread=lambda: None
-        )
-        self.let_go = threading.Event()
+        self.resume_grace, self.welcome = 300, Welcome(jaxlib_version="0.10.0")
+        self.runtime = Runtime(mock.Mock(), [1000, 1000], [0], is_cpu=True)
+        self.let_go, self.commands = threading.Event(), {}
         self.registry = registry.SessionRegistry(self)
         self.handshakes = handshake.Handshakes(self.registry)
+
+    def new_runner(self, caller, stream):
+        runtime, id = self.runtime, caller.session_id
+        with runtime.lock:
+            account = runtime.ledger.open(id, None, caller.token.name, None)
+            activity = Activity(Meters())
+            state = SessionState(caller, account, runtime.admission, runtime.worker, activity)
+            runner = Runner(state, runtime, stream)
+        self.commands[id] = Commands(runner, self.let_go)
+        return runner
 
     def dial(self, hello, authenticate):
         connection = Connection()
@@ -120,7 +140,9 @@ class Host:
 
     def open(self, token=ALICE, can_resume=True):
         connection = self.dial(Hello(protocol_version=1, can_resume=can_resume), lambda: token)
-        connection.session = connection.welcome and self.registry.sessions()[-1]
+        if connection.welcome:
+            connection.session = self.registry.sessions()[-1]
+            connection.commands = self.commands[connection.session.id]
         return connection
 
     def resume(self, first, token=ALICE, **fields):
@@ -128,18 +150,18 @@ class Host:
         return self.dial(Hello(resume=Resume(**{"attempt": 1} | fields)), lambda: token)
 
     def evict(self, connection):
-        return self.registry.end(lambda each: each is connection.session, errors.Aborted("evicted"))
+        self.registry.evict([connection.session], errors.Aborted("evicted"))
 
 
 @pytest.fixture
 def host(monkeypatch):
-    monkeypatch.setattr(runner, "Session", Session)
     monkeypatch.setattr(registry, "MAX_CLOSE_REASONS", 2)
-    before, host = set(threading.enumerate()), Host()
+    host, before = Host(), set(threading.enumerate())
     yield host
     host.let_go.set()
-    host.registry.end(lambda _: True, errors.Cancelled("the test is over"))
+    host.registry.evict(host.registry.sessions(), errors.Cancelled("the test is over"))
     eventually(lambda: set(threading.enumerate()) <= before)
+    assert not host.runtime.recipients
 
 
 def test_a_resume_in_the_middle_of_a_batch_is_welcomed_at_once(host):
@@ -148,13 +170,13 @@ def test_a_resume_in_the_middle_of_a_batch_is_welcomed_at_once(host):
     assert old.answers() == [1]
     old.say(2, BLOCK, 3)
     old.say(4)  # never read
-    eventually(lambda: BLOCK in old.session.taken)
+    eventually(lambda: BLOCK in old.commands.taken)
     new = host.resume(old, received=0)
     assert (new.welcome.received, new.answers(), old.is_over) == (4, [1], True)
     new.say(4, sequence=4)
     host.let_go.set()
     assert new.answers() + new.answers() == [2, BLOCK, 3, 4]
-    assert old.session.taken == [1, 2, BLOCK, 3, 4]
+    assert old.commands.taken == [1, 2, BLOCK, 3, 4]
 
 
 def test_only_its_own_client_resumes_or_ends_a_session(host):
@@ -189,20 +211,21 @@ def test_a_count_that_cannot_be_ends_the_session(host):
 
 def test_a_session_that_cannot_resume_ends_with_its_connection(host):
     plain = host.open(can_resume=False)
-    host.settings.resume_grace = 0
+    host.resume_grace = 0
     for connection in (plain, host.open()):
         assert not connection.welcome.secret
         connection.drop()
-        eventually(lambda connection=connection: connection.session.is_freed)
+        eventually(lambda connection=connection: connection.session.runner.has_stopped.is_set())
 
 
 def test_the_newest_close_reasons_are_remembered_for_their_own_clients(host):
     connections = [host.open() for _ in range(3)]
     for connection in connections:
         connection.drop()
-        assert connection.session.is_lost
-        assert host.evict(connection) == [connection.session]
-        assert connection.session.is_freed
+        assert connection.session.status().is_lost
+        host.evict(connection)
+        assert connection.session not in host.registry.sessions()
+        assert connection.commands.graph.is_closed
     reasons = [host.resume(connection).reason for connection in connections]
     assert list(map(type, reasons)) == [errors.Unavailable, errors.Aborted, errors.Aborted]
     assert "does not know" in str(host.resume(connections[2], token=BOB).reason)
@@ -243,10 +266,10 @@ def test_one_token_cannot_take_every_session(host, monkeypatch):
 def test_a_stuck_session_ends_and_counts_until_its_thread_returns(host, monkeypatch, caplog, how):
     monkeypatch.setattr(registry, "MAX_SESSIONS_PER_TOKEN", 1)
     monkeypatch.setattr(registry, "LEAVING_SECONDS", 0.05)
-    host.settings.resume_grace = 0.05
+    host.resume_grace = 0.05
     connection = host.open()
-    connection.say(BLOCK)
-    eventually(connection.session.lock.locked)
+    connection.say(PROGRAM)
+    eventually(lambda: connection.commands.is_running)
     if how == "eviction":
         host.evict(connection)
         assert str(connection.reason) == "evicted"
@@ -259,7 +282,7 @@ def test_a_stuck_session_ends_and_counts_until_its_thread_returns(host, monkeypa
     assert "1 have ended inside a program" in str(host.open().reason)
     host.let_go.set()
     eventually(lambda: host.open().welcome)
-    assert connection.session.is_freed
+    assert connection.session.runner.has_stopped.is_set()
 
 
 def test_a_client_that_never_acknowledges_holds_up_only_itself_in_bounded_memory(host):
@@ -273,7 +296,7 @@ def test_a_client_that_never_acknowledges_holds_up_only_itself_in_bounded_memory
         connection.say(2, data=bytes(framing.CHUNK_BYTES))
     eventually(lambda: connection.is_over)
     assert isinstance(connection.reason, errors.ResourceExhausted)
-    assert (connection.down.qsize(), connection.session.taken) == (frames, [FLOOD])
+    assert (connection.down.qsize(), connection.commands.taken) == (frames, [FLOOD])
 
 
 def test_a_replay_never_reads_an_array_that_has_been_handed_back(host):

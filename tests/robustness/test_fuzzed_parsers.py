@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import threading
 from collections import namedtuple
 from pathlib import Path
 
@@ -10,8 +11,6 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from outboard_server.memory.pools import Pools
-from outboard_server.variables.shelf import Shelf
 
 from checkpoints import samples, tables
 from outboard.cli import quantities
@@ -24,8 +23,11 @@ from outboard_proto.v1.publications_pb2 import Publication
 from outboard_server.checkpoints import open_checkpoint
 from outboard_server.checkpoints.data_dir import DataDir
 from outboard_server.checkpoints.table import read_table
+from outboard_server.policy.ledger import Ledger
 from outboard_server.settings import Settings
+from outboard_server.variables.persistence import PublicationStore
 from outboard_server.variables.store import VariableStore
+from outboard_server.worker.local import LocalWorker
 from outboard_server.xla import options
 from outboard_server.xla.backend import Backend
 from robustness.mutations import (
@@ -180,25 +182,25 @@ def test_checkpoint_state_files(fuzz, tmp_path):
 
 def test_persisted_files(fuzz, backend, tmp_path, caplog):
     """A file that cannot be loaded must never keep the server from starting."""
-    pools = Pools(backend, settings := Settings(addresses.Address(), tmp_path))
+    worker = LocalWorker(backend, settings := Settings(addresses.Address(), tmp_path))
     (folder := tmp_path / "variables").mkdir()
     caplog.set_level("CRITICAL")
 
     def parse(given):
         (path := folder / given[0]).write_bytes(given[1])
         try:
-            variables = VariableStore(pools.hold, pools.drop)
-            Shelf(variables, backend, pools, settings, [])
+            variables = VariableStore(Ledger(worker.capacities), threading.RLock())
+            PublicationStore(variables, worker, settings, [])
         except Error as error:
             raise AssertionError from error
         for place in (loaded := variables.places(None)):
             container = variables.container(place, place.owner)
-            variables.replace(place, None)
-            for name, storage in container.storages.items():
+            for name, tensor in container.tensors.items():
                 Publication(name=place.container, structure=container.structure).arrays.add(
                     name=name
                 )
-                storage.contents.read()
+                tensor.contents.read()
+            variables.replace(place, None)
         path.unlink()
         if not loaded:
             raise InvalidArgument("it was passed over")

@@ -182,13 +182,12 @@ def test_an_address_file_that_another_server_has_written_stays(tmp_path):
 
 # Loaded into the server. Once the marker exists, its device fails as a GPU does after a bad kernel.
 FAILING_DEVICE = """
-import functools, pathlib, jax
+import pathlib, jax
 from outboard_server.host import Host
-from outboard_server.process.vitals import Vitals
 
 marker = pathlib.Path(__file__).with_name("fault")
 marker.unlink(missing_ok=True)
-put, status, vitals = jax.device_put, Host.status, functools.cache(Vitals)
+put, status = jax.device_put, Host.status
 
 def failing_put(*arguments, **options):
     if marker.exists():
@@ -196,7 +195,7 @@ def failing_put(*arguments, **options):
     return put(*arguments, **options)
 
 def checked_status(host):
-    vitals(host).check().result()
+    host.worker.probe.check().result()
     return status(host)
 
 jax.device_put, Host.status = failing_put, checked_status

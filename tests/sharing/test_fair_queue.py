@@ -6,8 +6,8 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from outboard_server.scheduling import fair
-from outboard_server.scheduling.fair import FairQueue, Party, Turn
+
+from outboard_server.policy.fair_queue import MIN_OVERDUE, FairQueue, Flow, TimeSlice
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,11 +23,11 @@ class Client:
     waits: list = dataclasses.field(default_factory=list)
 
     def __post_init__(self):
-        self.party = Party(self.token, self.weight)
+        self.flow = Flow(self.token, self.weight)
 
 
 def simulate(clients, seconds, in_order):
-    """Returns how long the device idled while a turn waited.
+    """Returns how long the device idled while a time slice waited.
 
     An accelerator runs its programs in order. The CPU runs one of each session, sharing its time.
     """
@@ -38,33 +38,41 @@ def simulate(clients, seconds, in_order):
         for client in [each for each, time in due.items() if time <= now]:
             del due[client]
             if now < client.leaves:
-                turn = Turn(client.party, min(client.step, 0.05 if client.step > 60 else math.inf))
-                owner[turn], asked[turn] = client, now
-                queue.request(turn, now)
-        for turn in queue.admit(now):
-            left[turn] = owner[turn].step
-            if owner[turn].pause is None:
-                due[owner[turn]] = now + 1e-5
+                time_slice = TimeSlice(
+                    client.flow, min(client.step, 0.05 if client.step > 60 else math.inf)
+                )
+                owner[time_slice], asked[time_slice] = client, now
+                queue.request(time_slice, now)
+        for time_slice in queue.admit(now):
+            left[time_slice] = owner[time_slice].step
+            if owner[time_slice].pause is None:
+                due[owner[time_slice]] = now + 1e-5
         heads = {}
-        for turn in left:
-            heads.setdefault(None if in_order and left[turn] < 1e5 else owner[turn], turn)
+        for time_slice in left:
+            heads.setdefault(
+                None if in_order and left[time_slice] < 1e5 else owner[time_slice], time_slice
+            )
         active = list(heads.values())
-        events = [now + 0.05, *due.values(), *(now + left[turn] * len(active) for turn in active)]
+        events = [
+            now + 0.05,
+            *due.values(),
+            *(now + left[time_slice] * len(active) for time_slice in active),
+        ]
         passed = min([*events, queue.held_until or math.inf]) - now
         now += max(passed, 1e-9)
         idle += passed if queue.waiting and not active else 0
-        for turn in active:
-            client = owner[turn]
-            left[turn] -= passed / len(active)
+        for time_slice in active:
+            client = owner[time_slice]
+            left[time_slice] -= passed / len(active)
             client.used += passed / len(active)
-            if left[turn] < 1e-9:
-                del left[turn]
-                queue.finish(turn, now)
-                client.waits.append(now - asked[turn])
+            if left[time_slice] < 1e-9:
+                del left[time_slice]
+                queue.finish(time_slice, now)
+                client.waits.append(now - asked[time_slice])
                 if client.pause is not None:
                     due[client] = now + client.pause
     for client in clients:
-        queue.leave(client.party, now)
+        queue.leave(client.flow, now)
     assert not (queue.waiting or queue.running or queue._sessions)
     return idle
 
@@ -82,7 +90,7 @@ def test_tokens_share_by_weight_and_the_device_never_idles(in_order, tokens):
     total = sum(client.weight for client in clients)
     for client in clients:
         assert client.used == pytest.approx(40 * client.weight / total, rel=0.1)
-        assert client.party.seconds == pytest.approx(client.used, rel=0.05)
+        assert client.flow.seconds == pytest.approx(client.used, rel=0.05)
 
 
 @both_kinds
@@ -113,7 +121,7 @@ def test_a_small_op_waits_for_at_most_two_steps(in_order, token, hogs):
 def test_an_endless_program_holds_up_others_only_briefly(in_order):
     endless, other = Client("a", 1e9), Client("b", 0.01, arrives=0.1)
     simulate([endless, other], 5, in_order)
-    assert max(other.waits) < 2 * fair.MIN_PATIENCE + 0.2
+    assert max(other.waits) < 2 * MIN_OVERDUE + 0.2
     assert other.used > 1.5
 
 
@@ -143,8 +151,8 @@ def test_time_alone_is_neither_owed_nor_saved(in_order):
 )
 def test_nobody_starves_and_no_time_is_charged_twice(in_order, clients):
     for client in clients:
-        client.party.weight = {"a": 1, "b": 2, "c": 8}[client.token]
+        client.flow.weight = {"a": 1, "b": 2, "c": 8}[client.token]
     seconds = 5 + 12 * sum(client.step for client in clients)
     simulate(clients, seconds, in_order)
     assert all(client.used > 0 for client in clients)
-    assert sum(client.party.seconds for client in clients) <= seconds + 0.1
+    assert sum(client.flow.seconds for client in clients) <= seconds + 0.1
