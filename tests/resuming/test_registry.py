@@ -22,7 +22,7 @@ from outboard_server.session.tasks import Handler, Task
 from outboard_server.transport import handshake, registry
 from servers import eventually
 
-ALICE, BOB = Token("alice"), Token("bob")
+ALICE, BOB = Token("alice", digest=b"a"), Token("bob", digest=b"b")
 BLOCK, PROGRAM, FLOOD = 1000, 1001, 1002
 """Ids of commands that hold up the next, or run beside it, until let go; and of a huge reply."""
 

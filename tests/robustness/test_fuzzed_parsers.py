@@ -183,6 +183,7 @@ def test_checkpoint_state_files(fuzz, tmp_path):
 def test_persisted_files(fuzz, backend, tmp_path, caplog):
     """A file that cannot be loaded must never keep the server from starting."""
     worker = LocalWorker(backend, settings := Settings(addresses.Address(), tmp_path))
+    worker.compiler.close()
     (folder := tmp_path / "variables").mkdir()
     caplog.set_level("CRITICAL")
 
