@@ -113,7 +113,7 @@ def test_work_that_waits_for_one_device_holds_up_none_for_another(
 
 
 def test_an_evicted_sessions_arrays_count_until_its_program_ends(steered, s, pool):
-    with contextlib.closing(outboard.connect(steered.address)) as evicted:
+    with contextlib.suppress(outboard.Aborted), outboard.connect(steered.address) as evicted:
         spare = evicted.tensor(ones(8 * MIB))
         spare.wait()
         with stuck(steered, evicted, evicted.tensor(ones(40 * MIB))):
@@ -123,22 +123,22 @@ def test_an_evicted_sessions_arrays_count_until_its_program_ends(steered, s, poo
             upload = pool.submit(lambda: s.tensor(ones(32 * MIB)).numpy())
             eventually(lambda: upload.done() or steered.session(s.id).waits_for == "memory")
             assert (upload.done(), steered.status().bytes_in_use // MIB) == (False, 40)
-        assert upload.result(PATIENCE).sum() == 8 * MIB
+    assert upload.result(PATIENCE).sum() == 8 * MIB
 
 
 def test_a_checked_ops_outputs_count_while_its_check_is_read(steered):
-    address = steered.token("checking", memory=20 * MIB)
-    with outboard.connect(address) as s, steered.gate("read") as gate:
+    address = steered.token("checking", memory=24 * MIB)
+    with outboard.connect(address) as s:
         x = s.tensor(ones(8 * MIB))
-        late = s.pending("float32", x.shape)  # or the call itself would wait, to hear its cost
-        checked = s.run("CheckNumerics", x, message="x")
-        gate.await_arrival()
-        assert steered.session(s.id).bytes_in_use // MIB == 16
-        assert steered.status().bytes_in_use // MIB == 16
-        gate.open()
+        s.run("CheckNumerics", x, message="x").wait()  # the first call waits, to hear its cost
+        with steered.gate("read") as gate:
+            checked = s.run("CheckNumerics", x, message="x")
+            gate.await_arrival()
+            assert steered.session(s.id).bytes_in_use // MIB == 16
+            with pytest.raises(outboard.ResourceExhausted, match=r"holds 16\.0 MiB"):
+                s.tensor(ones(12 * MIB)).wait()
         assert checked.numpy().sum() == 2 * MIB
         assert steered.session(s.id).bytes_in_use // MIB == 16
-        del late
 
 
 @pytest.mark.parametrize("size", [4, 4 * MIB])

@@ -49,7 +49,7 @@ def before(owner, name):
 
 @before(Executable, "_arguments")
 def _launch(executable, buffers):
-    pass_gate(executable.description.name.removeprefix("jit_"))
+    pass_gate(executable.description.name.rpartition("_")[2])
     allocate("launch")
     allocate("donation", [buffers[position] for position in executable.donated])
 

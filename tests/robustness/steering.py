@@ -56,7 +56,7 @@ class SteeredServer(Server):
             self.stop()
 
     def gate(self, name):
-        """Holds up the program with this name or, for "read", the reading of an array."""
+        """Holds up the program whose name ends so or, for "read", the reading of an array."""
         return Gate(self.folder / f"gate-{name}")
 
     @contextlib.contextmanager

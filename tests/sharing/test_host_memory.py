@@ -16,7 +16,10 @@ from servers import Server, eventually
 MIB = 1 << 20
 SLACK = 24 * MIB
 """Threads, buffers of the transport, and what the allocator keeps."""
-REFUSALS = (outboard.ResourceExhausted, jax.errors.JaxRuntimeError)
+COPIES = 7
+"""Of a constant: in its loaded program, its text, its serialized form, and on their way."""
+REFUSALS = (outboard.ResourceExhausted, jax.errors.JaxRuntimeError, ValueError)
+"""jit's fast path raises a runtime's error as ValueError."""
 numbers = itertools.count()
 
 
@@ -138,8 +141,6 @@ def test_closed_over_constants_fill_a_quota_and_go_with_their_session(warm, cons
     with constants(address) as close_over:
         held = fill(make, most=quota // size + 2)
         assert len(held) >= 2
-        grown = memory(warm) - before
-        print(grown / MIB, len(held))
-        assert grown < 8 * quota + SLACK
+        assert memory(warm) - before < COPIES * quota + SLACK
     assert_has_its_whole_quota(warm, address, quota)
     eventually(lambda: memory(warm) - before < SLACK)
