@@ -23,14 +23,24 @@ REFUSALS = (outboard.ResourceExhausted, jax.errors.JaxRuntimeError, ValueError)
 numbers = itertools.count()
 
 
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    """It has loaded what any first program loads."""
-    with Server(tmp_path_factory.mktemp("warm")) as server:
+def _warmed(folder):
+    """A server that has loaded what any first program loads."""
+    with Server(folder) as server:
         with using(server), outboard.connect(server.address) as s:
             assert int(jax.device_put(np.int32(1)) + 1) == (s.tensor(1) + 1).numpy()
         yield server
         assert_empty(server)
+
+
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    yield from _warmed(tmp_path_factory.mktemp("warm"))
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    """Its allocator has kept nothing of earlier tests, which would hide what it keeps now."""
+    yield from _warmed(tmp_path)
 
 
 def memory(server):
@@ -129,9 +139,9 @@ def constant(size):
 
 
 @pytest.mark.parametrize("constants", [jax_constants, op_constants])
-def test_closed_over_constants_fill_a_quota_and_go_with_their_session(warm, constants):
+def test_closed_over_constants_fill_a_quota_and_go_with_their_session(fresh, constants):
     quota, size = 16 * MIB, 3 * MIB
-    address, before = warm.token(f"user{next(numbers)}", memory=quota), memory(warm)
+    address, before = fresh.token(f"user{next(numbers)}", memory=quota), memory(fresh)
 
     def make(_):
         function, total = close_over(values := constant(size))
@@ -141,6 +151,6 @@ def test_closed_over_constants_fill_a_quota_and_go_with_their_session(warm, cons
     with constants(address) as close_over:
         held = fill(make, most=quota // size + 2)
         assert len(held) >= 2
-        assert memory(warm) - before < COPIES * quota + SLACK
-    assert_has_its_whole_quota(warm, address, quota)
-    eventually(lambda: memory(warm) - before < SLACK)
+        assert memory(fresh) - before < COPIES * quota + SLACK
+    assert_has_its_whole_quota(fresh, address, quota)
+    eventually(lambda: memory(fresh) - before < SLACK)
