@@ -126,6 +126,20 @@ def test_an_evicted_sessions_arrays_count_until_its_program_ends(steered, s, poo
     assert upload.result(PATIENCE).sum() == 8 * MIB
 
 
+def test_an_evicted_sessions_arrays_count_while_xla_runs_its_program(own_server):
+    """Here the launch has returned and let go of its inputs, so only XLA still has them."""
+    with using(own_server) as stream:
+        x, _spare = jax.block_until_ready(jax.device_put([ones(40 * MIB), ones(8 * MIB)]))
+        endless = jax.jit(lambda x: jax.lax.while_loop(lambda i: x[i] > 0, lambda i: i ^ 1, 0))
+        before, id = own_server.status().executions, stream.welcome.session_id
+        _result = endless(x)
+        eventually(lambda: own_server.status().executions > before)
+        jax.device_put(np.int32(0)).block_until_ready()  # so the launch has been dispatched
+        own_server.evict(id)
+        eventually(lambda: not own_server.session(id))
+        assert own_server.status().bytes_in_use // MIB == 40
+
+
 def test_a_checked_ops_outputs_count_while_its_check_is_read(steered):
     address = steered.token("checking", memory=24 * MIB)
     with outboard.connect(address) as s:
@@ -215,8 +229,10 @@ def test_a_pending_tensor_lets_no_uploads_pile_up(steered, s, pool):
 
     with stuck(steered, s, s.tensor([1.0])) as first:
         looping = pool.submit(loop, first)
-        eventually(lambda: looping.done() or steered.session(s.id).queued > 4)
-        assert max(steered.session(s.id).bytes_in_use for _ in range(50)) <= CAPACITY // 3
+        bound = CAPACITY // 4
+        eventually(lambda: steered.session(s.id).bytes_in_use >= bound)
+        with pytest.raises(AssertionError):  # a slow machine could only miss a fault
+            eventually(lambda: steered.session(s.id).bytes_in_use > bound + 3 * MIB, 0.5)
         assert not looping.done()
     total = looping.result(PATIENCE) + late
     late.attach(5)
