@@ -60,6 +60,11 @@ def stuck(server, session, x):
         yield result
 
 
+def endless(x):
+    """Give it 64 x 64 or more, since the CPU runs a smaller program within its launch."""
+    return jax.lax.while_loop(lambda x: x[0, 0] < 5, lambda x: jax.numpy.tanh(x @ x), x)
+
+
 def ones(size):
     return np.ones(size // 4, np.float32)
 
@@ -130,9 +135,8 @@ def test_an_evicted_sessions_arrays_count_while_xla_runs_its_program(own_server)
     """Here the launch has returned and let go of its inputs, so only XLA still has them."""
     with using(own_server) as stream:
         x, _spare = jax.block_until_ready(jax.device_put([ones(40 * MIB), ones(8 * MIB)]))
-        endless = jax.jit(lambda x: jax.lax.while_loop(lambda i: x[i] > 0, lambda i: i ^ 1, 0))
         before, id = own_server.status().executions, stream.welcome.session_id
-        _result = endless(x)
+        _result = jax.jit(lambda x: endless(x[:4096].reshape(64, 64)))(x)
         eventually(lambda: own_server.status().executions > before)
         jax.device_put(np.int32(0)).block_until_ready()  # so the launch has been dispatched
         own_server.evict(id)
@@ -183,13 +187,13 @@ def test_jax_fetches_a_finished_array_while_a_program_is_stuck(own_server, pool,
     def program(x):
         if cause == "callback":
             return io_callback(lambda x: release.wait() and x, x, x)
-        return jax.lax.while_loop(lambda x: x[0, 0] < 5, lambda x: jax.numpy.tanh(x @ x), x)
+        return endless(x)
 
     with using(own_server) as stream:
         finished = [(jax.device_put(ones(size)) + 1).block_until_ready() for size in (4, 4 * MIB)]
         before = own_server.status().executions
         try:
-            (unfinished := program(np.ones((2, 2), np.float32))).copy_to_host_async()
+            (unfinished := program(np.ones((64, 64), np.float32))).copy_to_host_async()
             eventually(lambda: own_server.status().executions > before)
             for array in finished:
                 assert (pool.submit(np.asarray, array).result(PATIENCE) == 2).all()
@@ -197,7 +201,7 @@ def test_jax_fetches_a_finished_array_while_a_program_is_stuck(own_server, pool,
         finally:
             release.set()
         if cause == "callback":
-            assert unfinished.tolist() == [[1, 1], [1, 1]]
+            assert (np.asarray(unfinished) == 1).all()
 
 
 def test_a_pending_tensor_lets_no_loop_run_ahead_without_bound(steered, s, pool):
