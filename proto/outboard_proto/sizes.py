@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from rich.filesize import pick_unit_and_suffix
 
+MAX_PROGRAM_BYTES = (1 << 31) - 1
+"""XLA keeps programs as protobuf messages."""
 ARRAY_OVERHEAD = 2048
 """The server's host memory for one buffer, which quotas count beside its data."""
 

@@ -1,11 +1,14 @@
-"""The server's uses of JAX's private names stand in one module, and this JAX has them all."""
+"""The server's uses of JAX's private names stand in one module, and grpcio's in another."""
 
 import ast
+import operator
 import re
 from pathlib import Path
 
+import grpc
 import jax
 import pytest
+from grpc import _server
 
 import outboard_server
 from outboard_proto.errors import Unimplemented
@@ -34,6 +37,31 @@ def test_this_jax_has_every_private_name(monkeypatch):
         for member in members.split():
             private._find(f"{owner}.{member}")
     assert not private.moved, f"jax {jax.__version__} has moved {private.moved}: see xla/private.py"
+
+
+def test_this_grpcio_has_every_private_name():
+    names = [
+        "_cython.cygrpc.SendMessageOperation",
+        "_cython.cygrpc.ReceiveMessageOperation.message",
+        "_cython.cygrpc.Call.start_server_batch",
+        "_cython.cygrpc.RequestCallEvent.call",
+        "_cython.cygrpc.BatchOperationEvent.batch_operations",
+    ]
+    moved = []
+    for name in names:
+        try:
+            operator.attrgetter(name)(grpc)
+        except AttributeError:
+            moved.append(name)
+    if not hasattr(_server._Context(None, None, None), "_rpc_event"):
+        moved.append("_server._Context._rpc_event")
+    assert not moved, f"grpcio {grpc.__version__} has moved {moved}: see grpc_connection.py"
+
+
+def test_only_one_module_of_the_server_uses_grpcios():
+    files = Path(outboard_server.__file__).parent.rglob("*.py")
+    users = [path.name for path in files if re.search(r"grpc\._|_rpc_event", path.read_text())]
+    assert users == ["grpc_connection.py"]
 
 
 def test_a_moved_name_is_named_when_it_is_used(monkeypatch):

@@ -49,8 +49,9 @@ def test_gradient_agrees_with_finite_differences(case):
     chance, step = np.random.default_rng(0), 1e-6
     graph = graph_of(case)
     forward = lower(graph, *case.inputs)
-    outputs = [i for i, spec in enumerate(forward.output_specs) if spec.dtype in INEXACT]
-    cotangents = [noise(forward.output_specs[i], chance) for i in outputs]
+    specs = forward.optimized.output_specs
+    outputs = [i for i, spec in enumerate(specs) if spec.dtype in INEXACT]
+    cotangents = [noise(specs[i], chance) for i in outputs]
     watched = [i for i, x in enumerate(case.inputs) if x.dtype in INEXACT]
     backward = graphs.vjp(graph, outputs, watched)
     found = dict(zip(backward.inputs, run(backward.graph, *case.inputs, *cotangents), strict=True))

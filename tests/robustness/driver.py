@@ -134,14 +134,14 @@ class Driver:
         model, credit = self._model, self._client.credit
         if not size or model.bytes_held + model.bytes_to_come + size <= QUOTA:
             if credit:
-                credit.spend(size, size, memory=0)
+                credit.spend_on_array(size, 0)
             return True, None
         if model.jobs:  # whether it fits depends on when they are charged
             return False, None
         self.counts["refusals"] += 1
         if credit:
             with pytest.raises(errors.ResourceExhausted, match="quota"):
-                credit.spend(size, size, memory=0)
+                credit.spend_on_array(size, 0)
         return not credit, errors.ResourceExhausted
 
     def _make(self, function, ids, size=None, **command):

@@ -7,6 +7,8 @@ an execution is answered here from C structs, without the GIL, and becomes a rec
 Python prepares those structs, turns the records into commands and takes the rare calls.
 """
 
+from outboard_proto.sizes import ARRAY_OVERHEAD
+
 include "edge/system.pxi"
 include "edge/objects.pxi"
 include "edge/errors.pxi"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import logging
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -31,6 +32,8 @@ from outboard_proto import errors
 
 if TYPE_CHECKING:
     from outboard.plugin.client import RemoteClient
+
+_log = logging.getLogger("outboard")
 
 _NAME = "outboard"
 _CLIENT_CPU = "client"
@@ -73,8 +76,10 @@ def use(address: str | None) -> None:
     has_started = jax_internals.backends_are_initialized()
     server, _address = None if address is None else Server(address), address
     if old is None or old.client.stream.is_connected(timeout=0):  # or this might wait out a grace
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
+        try:
             jax.effects_barrier()
+        except jax.errors.JaxRuntimeError as error:  # it must not stop the change of server
+            _log.error("outboard: an earlier program failed: %s", error)
     jax_internals.clear_tokens()
     clear_backends()
     jax.config.update("jax_default_device", None)

@@ -129,7 +129,7 @@ class RemoteClient:
             self.stream.send(stand_in(id))
             return pattern, True
         else:
-            array = _host_array(address, spec, strides)
+            array = host_array(address, spec, strides)
             self._lease.spend_on_array(array.nbytes, memory)
             self.stream.send(Command(id=id, upload=request), [array])
         return pattern, False
@@ -188,7 +188,7 @@ class RemoteClient:
         return command, b"", None, 0
 
 
-def _host_array(address: int, spec: TensorSpec, strides: list[int]) -> Array:
+def host_array(address: int, spec: TensorSpec, strides: list[int]) -> Array:
     """View the host's array. Its strides may be zero or negative."""
     shape, size = spec.known_shape, spec.nbytes
     if not size:

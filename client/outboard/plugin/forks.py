@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from outboard.plugin import _edge
-from outboard.plugin.client import RemoteClient, _host_array
+from outboard.plugin.client import RemoteClient, host_array
 from outboard.plugin.receivers import Download, Settle
 from outboard.wire.outbox import Outgoing
 from outboard.wire.receivers import Receiver
@@ -202,7 +202,7 @@ class Parent:
     ) -> tuple[_edge.Pattern, bool]:
         """As `RemoteClient.upload`. A pool would hang if a worker failed to unpickle its task."""
         spec = TensorSpec(shape, dtypes.from_wire(dtype))
-        self._client.outbox.host_copies[id] = _host_array(address, spec, strides).copy()
+        self._client.outbox.host_copies[id] = host_array(address, spec, strides).copy()
         return self._client.pattern(spec, memory, self.default_layout(dtype, shape)), False
 
     def request(self, command: Command) -> Outcome:

@@ -64,8 +64,7 @@ class MemoryLease:
             self.top_up(peak, **purpose)
 
     def spend_on_array(self, nbytes: int, memory: int) -> None:
-        """The server adds the overhead to what it is asked for, but not to what it grants."""
-        self.spend(nbytes + ARRAY_OVERHEAD, nbytes, memory=memory)
+        self.spend(nbytes + ARRAY_OVERHEAD, nbytes + ARRAY_OVERHEAD, memory=memory)
 
     def top_up(self, peak: int, **purpose: Any) -> None:
         """What to do when the balance has refused. Waits only if less than `peak` is left."""
@@ -77,7 +76,9 @@ class MemoryLease:
             return
         with self._one_waiter:
             if not self.covers(peak):
-                self._ask(Reserve(bytes=min(peak, _NEVER), **purpose)).wait()
+                # For an array in a memory, the server adds the overhead itself.
+                size = max(peak - ARRAY_OVERHEAD, 1) if "memory" in purpose else peak
+                self._ask(Reserve(bytes=min(size, _NEVER), **purpose)).wait()
 
     def covers(self, peak: int) -> bool:
         return self._balance.spent + peak <= self._granted

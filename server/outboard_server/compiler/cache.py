@@ -51,10 +51,6 @@ class ExecutableCache:
             self._entries[name] = weakref.ref(executable), note
             self._touch(executable)
 
-    def drop_idle(self) -> None:
-        with self._lock:
-            self._recent.clear()
-
     def _touch(self, executable: Executable) -> None:
         if self._recent.get(executable) is None and executable.size <= SMALL_PROGRAM_BYTES:
             self._recent[executable] = executable

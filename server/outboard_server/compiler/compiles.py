@@ -12,6 +12,7 @@ from typing import Any
 
 from outboard_proto import errors
 from outboard_proto.formats.compiling_pb2 import Built, Read
+from outboard_proto.sizes import MAX_PROGRAM_BYTES
 from outboard_proto.v1.programs_pb2 import Compile
 from outboard_server.access.rights import OWNER, Token
 from outboard_server.compiler import machine
@@ -26,7 +27,6 @@ from outboard_server.xla import ffi
 from outboard_server.xla.backend import Backend
 from outboard_server.xla.errors import translating
 from outboard_server.xla.executables import Executable
-from outboard_server.xla.limits import MAX_PROGRAM_BYTES
 from outboard_server.xla.loader import Loader
 from outboard_server.xla.options import Options
 from outboard_server.xla.partitioning import Ask

@@ -161,7 +161,9 @@ class Dispatch(Action):
 
 
 @dataclass(eq=False)
-class DispatchWithCare(Dispatch):
+class AdmittedDispatch(Dispatch):
+    """Of a launch that has a claim, and so may need copies, callbacks or watching."""
+
     copies: Sequence[tuple[int, Memory]]
     """XLA consumes every donated parameter, so one that is still needed goes as a copy."""
     is_watched: bool

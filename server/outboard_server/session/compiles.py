@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outboard_proto.errors import Error, ResourceExhausted
-from outboard_proto.sizes import format_size
+from outboard_proto.sizes import MAX_PROGRAM_BYTES, format_size
 from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_server.activity import COMPILE
 from outboard_server.policy import quotas
@@ -22,7 +22,7 @@ from outboard_server.session.inbox import Inbox, Receiving
 from outboard_server.session.launches import EXECUTABLE, Program
 from outboard_server.session.table import Resource
 from outboard_server.session.tasks import Caller, Handler
-from outboard_server.worker.interface import MAX_PROGRAM_BYTES, Requester, Source, Worker
+from outboard_server.worker.interface import Requester, Source, Worker
 
 MAX_WAITING_COMPILES = 1024
 MAX_STAGED_BYTES = 4 << 30

@@ -16,7 +16,7 @@ from outboard_server.policy import quotas
 from outboard_server.policy.admission import ROOM_SECONDS
 from outboard_server.policy.claims import Claim, Cost
 from outboard_server.policy.ledger import Demand
-from outboard_server.session.actions import Dispatch, DispatchWithCare, Finish, Post
+from outboard_server.session.actions import AdmittedDispatch, Dispatch, Finish, Post
 from outboard_server.session.callbacks import Callbacks
 from outboard_server.session.graph import TaskGraph
 from outboard_server.session.table import MAX_TENSORS, Kind
@@ -216,7 +216,7 @@ class Launches(Handler):
         self.count += not launch.retries
         copied = {*_still_needed(launch), *launch.kept}
         launch.consumed = [inputs[at] for at in launch.donated if at not in copied]
-        action = DispatchWithCare(
+        action = AdmittedDispatch(
             executable,
             [tensor.buffer for tensor in inputs],
             launch,

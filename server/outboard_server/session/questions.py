@@ -11,8 +11,8 @@ from outboard_proto import dtypes, framing
 from outboard_proto.errors import Error
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
+from outboard_proto.sizes import MAX_PROGRAM_BYTES
 from outboard_proto.v1.programs_pb2 import Callback, HostCall, Partitioned, Partitioning
-from outboard_server.worker.interface import MAX_PROGRAM_BYTES
 
 Ask = Callable[[Callback, Sequence[Array], int], Any]
 """Takes a question, its arrays, and the most bytes that its answer may have."""

@@ -13,8 +13,6 @@ from outboard_proto.v1.programs_pb2 import Compiled, Partitioned, Partitioning
 from outboard_server.access.rights import Token
 from outboard_server.tensors import Buffer, Memory, Swapped, TensorType
 
-MAX_PROGRAM_BYTES = (1 << 31) - 1
-
 
 class Executable(Protocol):
     """A compiled program. Its lists run through the first device's values, then the second's."""

@@ -12,6 +12,7 @@ from outboard_proto.errors import Error, InvalidArgument, ResourceExhausted
 from outboard_proto.framing import Array
 from outboard_proto.sizes import format_size
 from outboard_server.compiler import Compiler
+from outboard_server.malloc import return_freed_memory
 from outboard_server.settings import Settings
 from outboard_server.tensors import Buffer, Memory, OutOfMemory, Swapped, TensorType
 from outboard_server.worker.interface import HostCallback, Requester, Source
@@ -21,7 +22,6 @@ from outboard_server.xla.backend import Backend
 from outboard_server.xla.executables import Executable
 from outboard_server.xla.options import read_options
 from outboard_server.xla.profiles import Profile
-from outboard_server.xla.staging import return_freed_memory
 
 # Programs' constants, padding and gaps between buffers take memory that the ledger does not see.
 _ACCELERATOR_SHARE = 0.95

@@ -11,7 +11,6 @@ from jaxlib.mlir import ir
 
 from outboard_proto.errors import InvalidArgument, ResourceExhausted, Unimplemented
 
-MAX_PROGRAM_BYTES = 2**31 - 1  # XLA keeps programs as protobuf messages
 MAX_ELEMENTS = 1 << 56
 MAX_TOTAL_ELEMENTS = 1 << 58  # at 16 bytes each, their sum still fits XLA's integers
 MAX_RANK = 128

@@ -26,7 +26,6 @@ from outboard_server.xla import (
 )
 from outboard_server.xla.callback_sites import CallbackSite as CallbackSite
 from outboard_server.xla.errors import UNLISTED, translating, unlisted_target
-from outboard_server.xla.limits import MAX_PROGRAM_BYTES as MAX_PROGRAM_BYTES
 
 _BYTECODE = b"ML\xefR"
 _CALLBACK = re.compile(r"xla_ffi(_partitioned)?_python_[cg]pu_callback")

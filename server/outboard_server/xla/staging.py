@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import weakref
 from collections import deque
@@ -15,12 +14,6 @@ from outboard_server.tensors import BULK_BYTES
 
 LARGEST_KEPT = 1 << 30
 KEEP_SECONDS = 2
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what a thread has freed, for that thread's arena alone."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Disposal:

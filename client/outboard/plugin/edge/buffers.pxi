@@ -319,9 +319,8 @@ cdef Error* buffer_copy(BufferCopyArgs* args) noexcept nogil:
     cdef Buffer* source = args.base.buffer
     cdef Log* log = source.memory.log
     pace(log)
-    cdef Error* error = lock_within_lease(
-        Need(log, source.host_size, 0, args.destination.memory.id, False)
-    )
+    cdef uint64_t size = source.host_size + array_overhead
+    cdef Error* error = lock_within_lease(Need(log, size, 0, args.destination.memory.id, False))
     if error != NULL:
         return error
     error = unusable(source)
@@ -329,7 +328,7 @@ cdef Error* buffer_copy(BufferCopyArgs* args) noexcept nogil:
         unlock()
         return error
     args.copy = new_buffer(source, reserve_ids(log, 1))
-    log.spent += source.host_size
+    log.spent += size
     args.copy.shared = args.copy.has_host_copy = False
     args.copy.memory = args.destination.memory
     cdef uint64_t* record = append(log, COPY, 3)

@@ -1,5 +1,7 @@
 # Counting what commands add to the session's memory. See `outboard.wire.lease`.
 
+cdef uint64_t array_overhead = ARRAY_OVERHEAD
+
 MOST_BYTES = 1 << 61
 
 cdef struct Need:
