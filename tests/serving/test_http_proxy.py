@@ -153,6 +153,7 @@ def test_a_refusal_names_the_proxy_and_never_its_password(proxy, command, creden
         https_proxy=f"ann:hunter2@{proxy.place}",
     )
     (said,) = filter(None, (result.stdout, result.stderr))
+    said = " ".join(said.split())  # lines are wrapped
     assert all(part in said for part in (proxy.place, cause, f"add {HOST} to no_proxy")), said
     assert "hunter2" not in said and base64.b64encode(b"ann:hunter2").decode() not in said
 
