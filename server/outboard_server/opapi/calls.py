@@ -77,7 +77,7 @@ class Calls(Handler):
         self, state: SessionState, plans: Plans, accesses: Accesses, worker: Worker
     ) -> None:
         self._state, self._graph, self._worker = state, state.graph, worker
-        self._plans, self._accesses = plans, accesses
+        self.plans, self._accesses = plans, accesses
         self.on_plan: Callable[[OpCall, Program], None] = lambda call, program: None
         self._graph.handlers[OpCall] = self
 
@@ -178,10 +178,10 @@ class Calls(Handler):
                 *[tensor.type for tensor in given],
                 *[array.tobytes() for array in call.static],
             )
-            if (outcome := self._plans.find(key)) is None:
+            if (outcome := self.plans.find(key)) is None:
                 specs, values = [t.spec for t in given], dict(zip(routine.static, call.static))  # noqa: B905
                 lowering = Lowering(key, routine, specs, values, memory.device_id)
-                call.lowering = self._plans.request(lowering)
+                call.lowering = self.plans.request(lowering)
                 self._graph.follow(call, [call.lowering])
                 return
         if isinstance(outcome, Error):

@@ -85,21 +85,29 @@ class XlaPlanner:
         return executable, check
 
 
+class _HeldPlans(cachetools.FIFOCache[Hashable, Plan]):
+    on_eviction: Callable[[], None]
+
+    def popitem(self) -> tuple[Hashable, Plan]:
+        self.on_eviction()
+        return super().popitem()
+
+
 class Plans(Handler):
     """One session's. It holds those that it uses, since the cache drops large ones otherwise."""
 
     def __init__(self, state: SessionState, planner: Planner) -> None:
         self._graph, self._planner = state.graph, planner
         most = min(KEPT_BYTES, self._graph.ledger.limit(self._graph.account) // 4)
-        self._held = cachetools.FIFOCache[Hashable, Plan](
+        self.held = _HeldPlans(
             most, lambda plan: min(_PLAN_BYTES + plan.program.executable.size, most)
         )
         self._under_way: dict[Hashable, Lowering] = {}
         self._graph.handlers[Lowering] = self
-        state.caches.append(self._held)
+        state.caches.append(self.held)
 
     def find(self, key: Hashable) -> Plan | None:
-        if (plan := self._held.get(key)) is None and (found := self._planner.find(key)):
+        if (plan := self.held.get(key)) is None and (found := self._planner.find(key)):
             plan = self._hold(key, *found)
         return plan
 
@@ -113,7 +121,7 @@ class Plans(Handler):
     def _hold(self, key: Hashable, executable: Executable, check: Check) -> Plan:
         graph, what = self._graph, f"{executable.description.name}, with its constants,"
         quotas.check_records(graph.ledger, graph.account, what, executable.size)
-        plan = self._held[key] = Plan(Program(executable, graph.admission.cost(executable)), check)
+        plan = self.held[key] = Plan(Program(executable, graph.admission.cost(executable)), check)
         return plan
 
     def start(self, task: Lowering) -> None:

@@ -33,7 +33,6 @@ from outboard_server.worker.interface import Worker, memory_for
 MAX_OUTPUTS = 2 * graphs.MAX_INTERFACE + 1  # a function's, with all that it records
 CACHE_ENTRIES = 1024
 _MAX_KEY_BYTES = 4096
-_MAX_SHORTCUT_BYTES = 64 << 10  # a larger program is worth a look among the session's plans
 
 
 @dataclass(eq=False)
@@ -54,6 +53,7 @@ class Runs(Handler):
         self._routines: dict[Hashable, Routine] = {}
         self._inferred: dict[Hashable, list[TensorType]] = {}
         state.caches += [self._shortcuts, self._routines, self._inferred]
+        calls.plans.held.on_eviction = self._shortcuts.clear  # or they would keep its program
         calls.on_plan, graph.handlers[Description] = self._offer, self
         state.op_commands |= {
             "run": self._run,
@@ -130,11 +130,13 @@ class Runs(Handler):
         self._table.declare_failed(id, count, error)
 
     def _routine(self, operation: Operation, key: bytes, input_count: int) -> Routine:
-        routine = self._routines.get((key, input_count))
-        if routine is None:
+        entry: Hashable = key, input_count
+        if operation.HasField("access"):  # a variable's id may be taken again
+            entry = entry, self._accesses.handle(operation.access.variable)
+        if (routine := self._routines.get(entry)) is None:
             routine = routines.resolve(operation, input_count, self._scope)
-            if len(key) <= _MAX_KEY_BYTES and not operation.HasField("access"):
-                _remember(self._routines, (key, input_count), routine)
+            if len(key) <= _MAX_KEY_BYTES:
+                _remember(self._routines, entry, routine)
         return routine
 
     def _choose_memory(
@@ -155,7 +157,7 @@ class Runs(Handler):
         if (types := self._inferred.get(key)) is None:
             specs = _infer(routine, [tensor.type.spec for tensor in inputs], operation.record)
             types = [tensor_type(spec, memory) for spec in specs]
-            if not operation.HasField("access") and operation.ByteSize() <= _MAX_KEY_BYTES:
+            if operation.ByteSize() <= _MAX_KEY_BYTES:
                 _remember(self._inferred, key, types)
         if operation.HasField("output_count") and operation.output_count != len(types):
             raise InvalidArgument(
@@ -167,7 +169,7 @@ class Runs(Handler):
         executable, inputs = program.executable, call.arguments or []
         # A function's id may have been released, and even taken again, since the command came.
         is_current = self._routines.get((call.shortcut, len(inputs))) is call.routine
-        if is_current and not executable.donated and executable.size <= _MAX_SHORTCUT_BYTES:
+        if is_current and not executable.donated:
             key = (call.shortcut, *[each.type for each in inputs])
             _remember(self._shortcuts, key, (program, call.routine))
 

@@ -136,17 +136,14 @@ class Admission:
 
     # Claims
 
-    def admit_brief(self, resident: Resident, cost: Cost) -> bool:
-        """Charge and admit a launch with no claim, if nothing could be in its way.
+    def admit_inline(self, resident: Resident, demand: Demand, seconds: float = 0) -> bool:
+        """Charge and admit brief work on one device with no claim, if nothing could be in its way.
 
         The caller clears the account's `inline` when it has the outputs.
         """
-        demand, account, eviction = cost.demand, resident.account, self.eviction
-        peak = demand.peak
-        if cost.brief < resident.allowance and peak <= account.lease and peak <= eviction.room:
-            if cost.is_sharded:
-                return False
-            resident.allowance -= cost.brief
+        account, eviction, peak = resident.account, self.eviction, demand.peak
+        if seconds <= resident.allowance and peak <= account.lease and peak <= eviction.room:
+            resident.allowance -= seconds
             account.lease -= demand.added
             eviction.room -= peak
             account.inline = demand
@@ -159,17 +156,27 @@ class Admission:
         if cost is not None and cost.brief < resident.allowance:
             resident.allowance -= cost.brief
             claim.is_brief, claim.queue = True, ("brief", *cost.devices)
-        queue = resident.queues.setdefault(claim.queue, deque())
-        queue.append(claim)
-        if len(queue) == 1:
+        if (queue := resident.queues.get(claim.queue)) is not None:
+            queue.append(claim)
+            return False
+        has_room = self.eviction.admit_at_once(claim, now := self.clock())
+        if has_room and (cost is None or (claim.is_brief and not cost.is_sharded)):
+            claim.is_granted = True
+            return True
+        resident.queues[claim.queue], self._asking = deque([claim]), claim
+        if has_room:
+            self._seek_time(claim, now)
+        else:
             self._heads.append(claim)
-            self._asking = claim
-            self.advance()
-            self._asking = None
+        self.advance()
+        self._asking = None
         return claim.is_granted
 
     def assume(self, claim: Claim) -> Claim:
-        """Give a launch that `admit_brief` let in the claim that it did without."""
+        """Give work that `admit_inline` let in the claim that it did without."""
+        account = claim.resident.account
+        account.inline = None
+        account.owe(claim.demand, 1)
         claim.is_brief = claim.is_granted = True
         self.eviction.reserve(claim, self.clock())
         return claim
@@ -201,14 +208,16 @@ class Admission:
         claim.pinned += outputs
         for tensor in outputs:
             tensor.pins += 1
-        self._leave_launch_order(claim)
+        if self.launch_order:
+            self._leave_launch_order(claim)
 
     def pause(self, claim: Claim) -> None:
         """The devices are other sessions' while a program waits for its client."""
         now = self.clock()
         for device, time_slice in zip(claim.cost.devices if claim.cost else (), claim.slices):  # noqa: B905
-            self._queues[device].finish(time_slice, now)
-            self._changed.add(self._queues[device])
+            (queue := self._queues[device]).finish(time_slice, now)
+            if queue.waiting:
+                self._changed.add(queue)
             self._owners.pop(time_slice, None)
         claim.slices = []
 
@@ -223,9 +232,10 @@ class Admission:
         claim.is_released = True
         if claim.slices:
             self.pause(claim)
-        if claim in claim.resident.queues.get(claim.queue, ()):
+        if not claim.is_granted and claim in claim.resident.queues.get(claim.queue, ()):
             self._leave_queue(claim)
-        self._leave_launch_order(claim)
+        if self.launch_order:
+            self._leave_launch_order(claim)
         self.eviction.release(claim, self.clock())
         if claim.is_open_ended:
             self._renew_allowance(claim.resident)
@@ -246,8 +256,10 @@ class Admission:
 
     def advance(self) -> None:
         """Decide all that can be decided. Call it after anything has been freed or released."""
-        eviction, now = self.eviction, self.clock()
-        deadline = math.inf
+        eviction = self.eviction
+        if not (self._heads or self._changed or eviction.waiting):
+            return
+        now, deadline = self.clock(), math.inf
         while True:
             if self._heads:
                 if not (claim := self._heads.popleft()).is_released:
@@ -255,6 +267,8 @@ class Admission:
             elif self._changed:
                 for time_slice in self._changed.pop().admit(now):
                     self._seek_time(self._owners.pop(time_slice), now)
+            elif not eviction.waiting:
+                break
             elif not any(self._seek_room(claim, now) for claim in eviction.waiting[:]):
                 if eviction.waiting and not self._evicting:
                     deadline = self._make_room(now)

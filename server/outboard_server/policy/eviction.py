@@ -60,7 +60,7 @@ class EvictionPolicy:
         if (
             not ledger.moving.isdisjoint(missing)
             or (self.waiting and self._must_wait(claim, bool(missing), now))
-            or ((sum(needs) > self.room or needs[-1]) and self.shortage(claim) is not None)
+            or self.shortage(claim) is not None
         ):
             if claim not in self.waiting:
                 self.waiting.append(claim)
@@ -71,19 +71,31 @@ class EvictionPolicy:
         self.reserve(claim, now)
         for tensor in missing:
             ledger.start_move(tensor)
-        self.room -= sum(needs)
-        if self.room < 0:
-            self.room = -1 if self.waiting else min(map(ledger.free, ledger.device_pools))
+        self.room = -1 if self.waiting else min(map(ledger.free, ledger.device_pools))
         return missing
+
+    def admit_at_once(self, claim: Claim, now: float) -> bool:
+        """As `admit`, for the usual claim: there is plenty of room, and its inputs are there."""
+        demand = claim.demand
+        if demand.peak > self.room or demand.peaks[-1]:
+            return False
+        for tensor in claim.inputs:
+            if tensor.swapped is not None:
+                return False
+        self.room -= demand.peak
+        claim.resident.last_used = now
+        self.reserve(claim, now)
+        return True
 
     def reserve(self, claim: Claim, now: float) -> None:
         account, demand = claim.resident.account, claim.demand
         claim.since, claim.is_reserved = now, True
         claim.resident.claims.append(claim)
-        for pool, (growth, scratch) in enumerate(zip(demand.growth, demand.scratch, strict=True)):
+        for pool, growth, scratch in demand.pools:
             account.note_peak(pool, growth + scratch)
             account.reserved[pool] += growth
-            account.scratch[pool] = max(account.scratch[pool], scratch)
+            if scratch > account.scratch[pool]:
+                account.scratch[pool] = scratch
         claim.pinned += claim.inputs
         for tensor in claim.inputs:
             tensor.pins += 1
@@ -104,22 +116,22 @@ class EvictionPolicy:
         """What it has made now counts as tensors."""
         if claim.is_reserved:
             claim.is_reserved = False
-            for pool, growth in enumerate(claim.demand.growth):
+            for pool, growth, _ in claim.demand.pools:
                 claim.resident.account.reserved[pool] -= growth
 
     def release(self, claim: Claim, now: float) -> None:
         resident = claim.resident
-        self.withdraw(claim)
+        if self.waiting:
+            self.withdraw(claim)
         if claim in resident.claims:
             self.filled(claim)
             resident.claims.remove(claim)
             resident.last_used = now
             self._ledger.unpin(claim.pinned)
-            if any(scratch := resident.account.scratch):
-                for pool in range(len(scratch)):
-                    scratch[pool] = max(
-                        (c.demand.scratch[pool] for c in resident.claims), default=0
-                    )
+            for pool, _, scratch in claim.demand.pools:
+                if scratch:
+                    others = [each.demand.scratch[pool] for each in resident.claims]
+                    resident.account.scratch[pool] = max(others, default=0)
         claim.inputs = claim.pinned = []
 
     def withdraw(self, claim: Claim) -> None:

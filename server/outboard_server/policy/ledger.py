@@ -24,7 +24,7 @@ FREE_OVERHEAD = 1 << 20
 class Demand:
     """What one command adds to each pool and to the host, and what more it needs while it runs."""
 
-    __slots__ = ("added", "growth", "overhead", "peak", "peaks", "scratch", "what")
+    __slots__ = ("added", "growth", "overhead", "peak", "peaks", "pools", "scratch", "what")
 
     def __init__(
         self, what: str, growth: Sequence[int], scratch: Sequence[int], overhead: int = 0
@@ -32,6 +32,8 @@ class Demand:
         self.what, self.growth, self.scratch, self.overhead = what, growth, scratch, overhead
         self.peaks: Sequence[int] = list(map(operator.add, growth, scratch))
         self.added, self.peak = sum(growth) + overhead, sum(self.peaks) + overhead
+        self.pools = [(at, growth[at], scratch[at]) for at, peak in enumerate(self.peaks) if peak]
+        """Those that it needs, each with its growth and scratch."""
 
     def plus(self, arrays: Iterable[TensorType]) -> Demand:
         growth, overhead = list(self.growth), self.overhead
@@ -85,14 +87,15 @@ class Account:
 
     def owe(self, demand: Demand, sign: int) -> None:
         self.records += sign * demand.overhead
-        for pool, size in enumerate(demand.growth):
-            self.owed[pool] += sign * size
+        for pool, growth, _ in demand.pools:
+            self.owed[pool] += sign * growth
 
     def held(self, pool: int) -> int:
         return self.resident[pool] + self.swapped[pool] + self.owed[pool]
 
     def note_peak(self, pool: int, more: int = 0) -> int:
-        self._peaks[pool] = max(self._peaks[pool], self.resident[pool] + self.swapped[pool] + more)
+        if (size := self.resident[pool] + self.swapped[pool] + more) > self._peaks[pool]:
+            self._peaks[pool] = size
         return self._peaks[pool]
 
     @property
@@ -306,7 +309,10 @@ class Ledger:
     # Room
 
     def demand(self, what: str, *arrays: TensorType) -> Demand:
-        return Demand(what, self._nothing, self._nothing).plus(arrays)
+        growth = self._nothing[:]
+        for type in arrays:
+            growth[type.pool] += type.nbytes
+        return Demand(what, growth, self._nothing, len(arrays) * ARRAY_OVERHEAD)
 
     def free(self, pool: int) -> int:
         used = 0

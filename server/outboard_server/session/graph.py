@@ -48,7 +48,7 @@ class TaskGraph:
         self.promises: dict[int, Pending] = {}
         """The tensors whose values the client owes."""
         self.inline: Any = None
-        """A launch that needed no waiting. It joins `tasks` only if a command overtakes it."""
+        """A task that needed no waiting. It joins `tasks` only if a command overtakes it."""
         self.weight = self.progress = self.questions = 0
         self.is_closed = False
         self._last: dict[Hashable, Task] = {}
@@ -341,9 +341,18 @@ class TaskGraph:
             if task in self.under_way or not task.predecessors:
                 self.end(task, error)
 
+    def expose(self) -> None:
+        """Make the inline task an ordinary one, since others may now come after it."""
+        if (task := self.inline) is not None:
+            self.inline = None
+            self.handlers[task.__class__].expose(task)
+            self.under_way.add(task)
+
     def performed(self, action: Action) -> None:
         task, outcome = action.task, action.outcome
         assert task is not None
+        if task is self.inline:
+            self.expose()
         task.action = action.outcome = None
         if (queue := task.queue) is not None:
             self._working[queue] -= 1

@@ -14,7 +14,7 @@ from outboard_server.session.graph import TaskGraph
 from outboard_server.session.tasks import Task
 
 MAX_OPEN_TRANSFERS = 1024
-_SMALL_BYTES = 16 << 10  # copying so little twice costs less than an action
+SMALL_DATA_BYTES = 16 << 10  # copying so little twice costs less than an action
 
 
 class Receiving(Task):
@@ -42,7 +42,7 @@ class Inbox:
             graph.pay(task)
         except Error as error:
             task.error = task.error or error
-        if task.error is None and not command.more_size and size <= _SMALL_BYTES:
+        if task.error is None and not command.more_size and size <= SMALL_DATA_BYTES:
             task.data = bytes(data)
         elif task.error is None:
             self.cancel([id])

@@ -119,7 +119,8 @@ class Launches(Handler):
             return False
         first = launch.first_id
         self._table.check_unused(range(first, first + len(executable.output_types)))
-        if launch.reply is None and self._admission.admit_brief(self._resident, cost):
+        is_plain = launch.reply is None and not cost.is_sharded
+        if is_plain and self._admission.admit_inline(self._resident, cost.demand, cost.brief):
             self.count += 1
             if graph.activity.recordings:
                 launch.ready_at = graph.clock()
@@ -132,24 +133,17 @@ class Launches(Handler):
         launch.demand, launch.is_paid, graph.inline = cost.demand, True, launch
         self._request(launch, cost.demand)
         if launch.action is None:
-            self.expose()
+            graph.expose()
         return True
 
-    def expose(self) -> None:
-        """Make the inline launch an ordinary task, since others may now come after it."""
-        graph = self._graph
-        if (launch := graph.inline) is None:
-            return
-        graph.inline = None
+    def expose(self, launch: Launch) -> None:
         if (demand := self._account.inline) is not None:
-            self._account.inline = None
-            self._account.owe(demand, 1)
             launch.demand, launch.is_paid = demand, True
             launch.claim = self._admission.assume(self._claim(launch, demand))
         if launch.action is not None:
             launch.consumed = [launch.inputs[position] for position in launch.donated]
+        launch.is_refusable = launch.action is None
         self._enter(launch)
-        graph.under_way.add(launch)
 
     def submit(self, launch: Launch) -> None:
         """Donating frees nothing if the array is shared, or kept, or other work waits with it."""
@@ -227,16 +221,8 @@ class Launches(Handler):
         action.is_quick = not executable.callbacks
         graph.work(launch, action)
 
-    def performed_inline(self, action: Dispatch) -> None:
-        """The outputs are made from their buffers, and were never pending."""
-        graph, account, launch = self._graph, self._account, self._graph.inline
-        if action.outcome.__class__ is not tuple:
-            self.expose()
-            graph.performed(action)
-            self._admission.advance()
-            return
-        buffers, execution = action.outcome
-        graph.inline = account.inline = launch.action = action.outcome = None
+    def done_inline(self, launch: Launch, outcome: tuple[list[Buffer], object]) -> None:
+        graph, (buffers, execution) = self._graph, outcome
         tensors = self._adopt(launch, buffers, execution)
         if len(tensors) == 1:
             self._table[launch.first_id] = tensors[0]
@@ -246,13 +232,16 @@ class Launches(Handler):
             graph.ledger.consume(map(launch.inputs.__getitem__, launch.donated))
             graph.release(launch.donated_ids)
         if launch.claim is not None:
-            launch.consumed, launch.is_refusable = (), False
-            graph.submit(launch)
-            graph.under_way.add(launch)
             graph.quota.discharge(launch)
-            self._dispatched(launch, tensors, execution)
-            if not execution:
-                self.done(launch, None)
+            if execution:
+                launch.consumed, launch.is_refusable = (), False
+                graph.submit(launch)
+                graph.under_way.add(launch)
+                self._dispatched(launch, tensors, execution)
+            else:
+                self._succeeded(launch)
+                self.ended(launch, None)
+                self._admission.release(launch.claim)
             self._admission.advance()
         elif launch.ready_at:
             cost = launch.program.cost
@@ -276,8 +265,7 @@ class Launches(Handler):
             self._graph.work(launch, Finish(execution))
 
     def done(self, launch: Launch, outcome: tuple[list[Buffer], object] | None) -> None:
-        graph, claim = self._graph, launch.claim
-        assert claim is not None
+        graph = self._graph
         if outcome is not None:
             buffers, execution = outcome
             tensors = self._adopt(launch, buffers, execution)
@@ -287,11 +275,15 @@ class Launches(Handler):
             graph.deliver(launch, tensors)
             if execution:
                 return
-        if not claim.is_brief:
-            launch.program.cost.learn(graph.clock() - claim.started)
-        if launch.reply is not None:
-            graph.actions.append(Post.of(launch.reply))
+        self._succeeded(launch)
         graph.end(launch)
+
+    def _succeeded(self, launch: Launch) -> None:
+        assert launch.claim is not None
+        if not launch.claim.is_brief:
+            launch.program.cost.learn(self._graph.clock() - launch.claim.started)
+        if launch.reply is not None:
+            self._graph.actions.append(Post.of(launch.reply))
 
     def expired(self, launch: Launch) -> None:
         self._callbacks.expired(launch)

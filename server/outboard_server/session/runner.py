@@ -146,7 +146,7 @@ class Runner:
                 todo += actions
                 actions.clear()
                 if outbox or freed or bulk:
-                    runtime.deliver(self._account, todo)
+                    runtime.deliver(self._account, todo, may_move=True)
             replies.acknowledged += 1
             if todo and not self._perform_quick():
                 return False

@@ -12,10 +12,11 @@ from typing import Any, Protocol
 
 from outboard_server.policy.admission import Admission, Alarm, Move, Tick
 from outboard_server.policy.ledger import Account, Ledger
-from outboard_server.session.actions import Action, Free
+from outboard_server.session.actions import Action, Call, Free
 from outboard_server.worker.interface import Worker
 
 _MOVERS = 32
+_SMALL_MOVE_BYTES = 1 << 20
 
 
 class Recipient(Protocol):
@@ -41,10 +42,13 @@ class Runtime:
         self._changed, self._watchers = threading.Condition(self.lock), 0
         threading.Thread(None, self._keep_time, "outboard-clock", daemon=True).start()
 
-    def deliver(self, own: Account | None = None, todo: list[Action] | None = None) -> None:
+    def deliver(
+        self, own: Account | None = None, todo: list[Action] | None = None, may_move: bool = False
+    ) -> None:
         """Under the lock: pass on what admission has decided, and what the ledger has freed.
 
-        The actions of the session with the `own` account join `todo`.
+        The actions of the session with the `own` account join `todo`. With `may_move`, so does
+        bringing back a few of its arrays, which takes less time than waking a mover.
         """
         outbox, ledger = self.admission.outbox, self.ledger
         if self._watchers:
@@ -53,6 +57,8 @@ class Runtime:
             account, item = outbox.popleft()
             if isinstance(item, Alarm):
                 self.set_alarm(item.time, self._tick)
+            elif isinstance(item, Move) and may_move and todo is not None and _is_small(item, own):
+                todo.append(Call(self._move, (item, self._take_frees(), own, todo), is_quick=True))
             elif isinstance(item, Move):
                 self._movers.submit(self._move, item, self._take_frees())
             elif account in self.recipients:
@@ -89,11 +95,13 @@ class Runtime:
         ledger.freed_bulk.clear()
         return frees
 
-    def _tick(self) -> None:
+    def _tick(self, own: Account | None = None, todo: list[Action] | None = None) -> None:
         self.admission.tick()
-        self.deliver()
+        self.deliver(own, todo)
 
-    def _move(self, move: Move, frees: Free) -> None:
+    def _move(
+        self, move: Move, frees: Free, own: Account | None = None, todo: list[Action] | None = None
+    ) -> None:
         frees.free(self.worker)
         move.perform(self.worker)
         with self.lock:
@@ -101,7 +109,7 @@ class Runtime:
             frees = self._take_frees()
         frees.free(self.worker)  # before anything is let into that room
         with self.lock:
-            self._tick()
+            self._tick(own, todo)
 
     def _keep_time(self) -> None:
         with self.lock:
@@ -112,3 +120,9 @@ class Runtime:
                     self._alarms_changed.wait(left)
                 else:
                     heapq.heappop(self._alarms)[2]()
+
+
+def _is_small(move: Move, own: Account | None) -> bool:
+    if move.is_outward or move.claim is None or move.claim.resident.account is not own:
+        return False
+    return sum(tensor.type.nbytes for tensor in move.tensors) <= _SMALL_MOVE_BYTES

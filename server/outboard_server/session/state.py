@@ -91,7 +91,7 @@ class SessionState(Handler):
             events.Arrived: inbox.arrived,
             events.Asked: callbacks.asked,
             events.CaughtUp: self._caught_up,
-            events.Stalled: lambda _: self.launches.expose(),
+            events.Stalled: lambda _: graph.expose(),
             events.Goodbye: self._goodbye,
             events.Close: self._close,
             Decision: graph.decided,
@@ -116,8 +116,10 @@ class SessionState(Handler):
                 take(command, data)
             if graph.ready or graph.parked:
                 graph.run()
-        elif graph.inline is not None and getattr(event, "task", None) is graph.inline:
-            self.launches.performed_inline(event)
+        elif (task := graph.inline) and event is task.action and not isinstance(event.outcome, Error):
+            outcome = event.outcome
+            graph.inline = graph.account.inline = task.action = event.outcome = None
+            graph.handlers[task.__class__].done_inline(task, outcome)
             if graph.ready or graph.parked:
                 graph.run()
         elif kind is events.Recall:  # were it to retry what waits, two would recall for ever
@@ -161,7 +163,7 @@ class SessionState(Handler):
 
     def _dismiss_client(self) -> None:
         self._has_left = True
-        self.launches.expose()
+        self.graph.expose()
         self._inbox.cancel(list(self._inbox.open))
         self._callbacks.close()
 
@@ -186,7 +188,7 @@ class SessionState(Handler):
 
     def _close(self, _: events.Close) -> None:
         if not self.graph.is_closed:
-            self.launches.expose()
+            self.graph.expose()
             self.graph.close()
             for cache in self.caches:
                 cache.clear()

@@ -79,6 +79,14 @@ class Handler:
         """Its action has been performed, or its child has delivered."""
         raise NotImplementedError
 
+    def done_inline(self, task: Any, outcome: Any) -> None:
+        """As `done`, for the graph's `inline` task. Its outputs were never pending."""
+        raise NotImplementedError
+
+    def expose(self, task: Any) -> None:
+        """Submit the graph's `inline` task, as if it had been an ordinary one all along."""
+        raise NotImplementedError
+
     def expired(self, task: Any) -> None:
         """Its deadline has passed while it was under way. One that waits is started instead."""
 

@@ -8,11 +8,14 @@ from outboard_proto import errors
 from outboard_proto.errors import Error, FailedPrecondition
 from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
+from outboard_proto.v1 import transfers_pb2
 from outboard_proto.v1.outboard_pb2 import Command
 from outboard_server.activity import UPLOAD
+from outboard_server.policy.claims import Claim
+from outboard_server.policy.ledger import Demand
 from outboard_server.session.actions import CopyTo, Post, Put
 from outboard_server.session.graph import TaskGraph
-from outboard_server.session.inbox import Inbox, Receiving
+from outboard_server.session.inbox import SMALL_DATA_BYTES, Inbox, Receiving
 from outboard_server.session.table import as_failure
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.tensors import (
@@ -28,12 +31,16 @@ from outboard_server.tensors import (
 from outboard_server.worker.interface import Worker
 
 MAX_REASON_LENGTH = 1 << 14
+_MAX_PARSED, _MAX_KEY_BYTES = 1024, 128
 _COPY = "a copy of an array"
 
 
 @dataclass(eq=False)
 class Upload(Receiving):
     type: TensorType
+    id: int = 0
+    name: str = ""
+    """For timelines, in place of its spec."""
     started: float | None = None
     target: int | None = None
     """The promise that it keeps. That stays open until the data is whole."""
@@ -48,6 +55,7 @@ class Copy(Task):
 class Uploads(Handler):
     def __init__(self, graph: TaskGraph, inbox: Inbox, worker: Worker) -> None:
         self._graph, self._table, self._inbox, self._worker = graph, graph.table, inbox, worker
+        self._parsed: dict[bytes, tuple[TensorType, Demand | None]] = {}
         graph.handlers[Upload] = self
 
     def put(self, parent: Task, array: Array, memory: Memory) -> None:
@@ -61,19 +69,52 @@ class Uploads(Handler):
         task.demand = self._graph.ledger.demand(f"an array of {type.spec}", type)
         return task
 
+    def _parse(self, request: transfers_pb2.Upload) -> Upload:
+        if (known := self._parsed.get(key := request.SerializeToString())) is not None:
+            task = Upload(known[0])
+            task.demand = known[1]
+            return task
+        memory = self._worker.memory(request.memory)
+        task = self._task(tensor_type(TensorSpec.from_wire(request.spec), memory))
+        if len(self._parsed) >= _MAX_PARSED:
+            self._parsed.clear()
+        if len(key) <= _MAX_KEY_BYTES:
+            self._parsed[key] = task.type, task.demand
+        return task
+
     def upload(self, command: Command, data: memoryview) -> None:
+        graph, id = self._graph, command.id
         try:
             self._table.check_room()
-            spec = TensorSpec.from_wire(command.upload.spec)
-            task = self._task(tensor_type(spec, self._worker.memory(command.upload.memory)))
+            task = self._parse(command.upload)
         except Error as error:
-            self._table.declare_failed(command.id, 1, error)
+            self._table.declare_failed(id, 1, error)
             return
-        task.outputs, task.started = (
-            self._table.declare(command.id, [task.type]),
-            self._graph.clock(),
-        )
-        self._inbox.receive(task, command, data, spec)
+        type, task.id, task.started = task.type, id, graph.clock()
+        assert task.demand is not None
+        if (
+            len(data) == type.device_bytes == type.nbytes <= SMALL_DATA_BYTES
+            and not command.more_size
+            and id not in self._table
+            and graph.admission.admit_inline(graph.resident, task.demand)
+        ):
+            task.data, graph.inline = bytes(data), task
+            graph.work(task, Put(task.data, type))
+        else:
+            task.outputs = self._table.declare(id, [type])
+            self._inbox.receive(task, command, data, type.spec)
+
+    def expose(self, task: Upload) -> None:
+        graph = self._graph
+        assert task.demand is not None
+        task.claim = graph.admission.assume(Claim(graph.resident, task, task.demand))
+        task.outputs, task.is_paid = self._table.declare(task.id, [task.type]), True
+        task.is_refusable = False
+        graph.submit(task)
+
+    def done_inline(self, task: Upload, buffer: Buffer) -> None:
+        self._table[task.id] = self._adopt(task, buffer)
+        self._graph.account.note_peak(task.type.pool)
 
     def declare(self, command: Command, _: memoryview) -> None:
         request = command.declare
@@ -129,12 +170,16 @@ class Uploads(Handler):
     def admitted(self, task: Upload) -> None:
         self._graph.work(task, Put(task.data, task.type))
 
-    def done(self, task: Upload, buffer: Buffer, name: str = "") -> None:
+    def _adopt(self, task: Upload, buffer: Buffer) -> Tensor:
         graph, type = self._graph, task.type
         if task.started is not None and type.memory is not None:
             devices = (type.memory.device_id,)
-            graph.activity.measure(UPLOAD, name or type.spec, task.started, devices, type.nbytes)
-        graph.finish(task, [graph.ledger.adopt(graph.account, type, buffer)])
+            graph.activity.measure(UPLOAD, task.name or type.spec, task.started, devices, type.nbytes)
+        return graph.ledger.adopt(graph.account, type, buffer)
+
+    def done(self, task: Upload, buffer: Buffer) -> None:
+        graph = self._graph
+        graph.finish(task, [self._adopt(task, buffer)])
         if task.reply is not None:
             graph.actions.append(Post.of(task.reply))
 

@@ -117,7 +117,7 @@ class CheckpointCommands(Handler):
 
     def done(self, task: Reading, outcome: Any) -> None:
         if task.is_staged:
-            self._uploads.done(task, outcome, task.name)
+            self._uploads.done(task, outcome)
         else:
             task.data = outcome
             self._uploads.start(task)
