@@ -199,7 +199,8 @@ class Calls(Handler):
         assert call.plan is not None and call.arguments is not None
         launch = Launch(call.plan.program, call.arguments)
         launch.kept, launch.parent, call.awaits = launch.program[0].donated, call, Awaits.RESULTS
-        self._state.launches.submit(launch)
+        if not self._state.launches.run_inline(launch):
+            self._state.launches.submit(launch)
 
     def _finish(self, call: OpCall) -> None:
         graph, routine, arguments = self._graph, call.routine, call.arguments or []

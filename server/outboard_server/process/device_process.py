@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from outboard_server import malloc
 from outboard_server.access.address_file import AddressFile
 from outboard_server.process.signals import STOP, Signals
 from outboard_server.process.supervisor import Handover
@@ -44,7 +43,6 @@ def _serve(
 ) -> None:
     """Write the address to the lifeline. Drain on a signal, and stop at once when it closes."""
     gc.disable()  # the imports make little garbage, and much to look through
-    malloc.use_one_arena()
     # The supervisor imports this module, and must stay small.
     from outboard_proto import rpc
 

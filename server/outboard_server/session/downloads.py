@@ -45,9 +45,14 @@ class Downloads(Handler):
         self._take(command.id, command.wait.tensor, False)
 
     def read(self, parent: Task, tensors: list[Tensor]) -> None:
-        task = Download(Want.VALUES)
-        task.parent = parent
-        self._graph.submit(task, tensors)
+        """For a task that holds them."""
+        contents = [each.contents for each in tensors]
+        if all(map(self._worker.is_computed, contents)) and _are_small(tensors):
+            self._graph.work(parent, Read(contents, True))
+        else:
+            task = Download(Want.VALUES)
+            task.parent = parent
+            self._graph.submit(task, tensors)
 
     def _take(self, id: int, tensor_id: int, wants_array: bool) -> None:
         graph, tensor = self._graph, self._table.get(tensor_id)
@@ -77,7 +82,7 @@ class Downloads(Handler):
                 graph.work(task, Wait(contents, False), ("wait", tensors[0].memory.device_id))
             return
         task.is_computed = True
-        is_small = sum(each.type.nbytes for each in tensors) <= framing.CHUNK_BYTES
+        is_small = _are_small(tensors)
         if task.want is Want.VALUES:
             graph.work(task, Read(contents, is_small))
         elif task.want is Want.NEWS:
@@ -92,3 +97,7 @@ class Downloads(Handler):
         else:
             task.is_computed = True
             self.start(task)
+
+
+def _are_small(tensors: list[Tensor]) -> bool:
+    return sum(each.type.nbytes for each in tensors) <= framing.CHUNK_BYTES

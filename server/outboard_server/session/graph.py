@@ -178,10 +178,13 @@ class TaskGraph:
             if parent.has_ended:
                 self.drop(tensors)
             else:
-                parent.inputs += tensors
                 parent.predecessors -= 1
                 self.under_way.add(parent)
-                self._step(parent, self.handlers[parent.__class__].done, tensors or outcome)
+                self.hand_over(parent, tensors, outcome)
+
+    def hand_over(self, parent: Task, tensors: Sequence[Tensor], outcome: Any = None) -> None:
+        parent.inputs += tensors
+        self._step(parent, self.handlers[parent.__class__].done, tensors or outcome)
 
     def finish(self, task: Task, tensors: Sequence[Tensor] = (), outcome: Any = None) -> None:
         self.deliver(task, tensors, outcome)
@@ -340,6 +343,12 @@ class TaskGraph:
             task.error = error
             if task in self.under_way or not task.predecessors:
                 self.end(task, error)
+
+    def admit_inline(self, task: Task, demand: Demand, seconds: float = 0) -> bool:
+        """Let brief work skip the graph and admission, if nothing could be in its way."""
+        if self.inline is None and self.admission.admit_inline(self.resident, demand, seconds):
+            self.inline = task
+        return self.inline is task
 
     def expose(self) -> None:
         """Make the inline task an ordinary one, since others may now come after it."""

@@ -107,7 +107,7 @@ class Launches(Handler):
             self._graph.actions.append(Post.of(command.execute.completion, error))
 
     def run_inline(self, launch: Launch) -> bool:
-        """Dispatch a command's launch with no more ado, if it has nothing to wait for."""
+        """Dispatch a launch with no more ado, if it has nothing to wait for."""
         (executable, cost), inputs, graph = launch.program, launch.inputs, self._graph
         try:
             buffers = [tensor.buffer for tensor in inputs]
@@ -117,17 +117,19 @@ class Launches(Handler):
             return False
         if launch.keys or launch.kept or (launch.donated and _still_needed(launch)):
             return False
-        first = launch.first_id
-        self._table.check_unused(range(first, first + len(executable.output_types)))
+        if launch.parent is None:
+            first = launch.first_id
+            self._table.check_unused(range(first, first + len(executable.output_types)))
         is_plain = launch.reply is None and not cost.is_sharded
-        if is_plain and self._admission.admit_inline(self._resident, cost.demand, cost.brief):
+        if is_plain and graph.admit_inline(launch, cost.demand, cost.brief):
             self.count += 1
             if graph.activity.recordings:
                 launch.ready_at = graph.clock()
-            graph.inline = launch
             launch.action = action = Dispatch(executable, buffers, launch)
             graph.actions.append(action)
             return True
+        if launch.parent or graph.inline:
+            return False
         if not quotas.charge(graph.ledger, self._account, cost.demand):
             return False
         launch.demand, launch.is_paid, graph.inline = cost.demand, True, launch
@@ -224,7 +226,9 @@ class Launches(Handler):
     def done_inline(self, launch: Launch, outcome: tuple[list[Buffer], object]) -> None:
         graph, (buffers, execution) = self._graph, outcome
         tensors = self._adopt(launch, buffers, execution)
-        if len(tensors) == 1:
+        if launch.parent is not None:
+            graph.hand_over(launch.parent, tensors)
+        elif len(tensors) == 1:
             self._table[launch.first_id] = tensors[0]
         else:
             self._table.update(zip(itertools.count(launch.first_id), tensors))

@@ -1,6 +1,7 @@
 """Moves a session's tiny idle arrays off the device, where each takes a tenth of the memory.
 
 A buffer costs kilobytes of bookkeeping however small it is, and programs keep every step's loss.
+Moving takes time, so it is only for sessions whose quota counts that bookkeeping.
 """
 
 from __future__ import annotations

@@ -116,12 +116,14 @@ class SessionState(Handler):
                 take(command, data)
             if graph.ready or graph.parked:
                 graph.run()
-        elif (task := graph.inline) and event is task.action and not isinstance(event.outcome, Error):
+        elif (
+            (task := graph.inline) and event is task.action and not isinstance(event.outcome, Error)
+        ):
             outcome = event.outcome
             graph.inline = graph.account.inline = task.action = event.outcome = None
             graph.handlers[task.__class__].done_inline(task, outcome)
-            if graph.ready or graph.parked:
-                graph.run()
+            if graph.tasks or task.parent is not None:
+                self._settle(may_have_freed=True)
         elif kind is events.Recall:  # were it to retry what waits, two would recall for ever
             graph.quota.recall()
         else:
@@ -154,7 +156,7 @@ class SessionState(Handler):
         self._active_at = graph.clock()
         if self._launches_seen != self.launches.count:
             self._launches_seen, graph.resident.last_used = self.launches.count, self._active_at
-        if graph.account.buffers >= self._packer.threshold:
+        if graph.account.buffers >= self._packer.threshold and graph.account.least_quota:
             self._packer.sweep()
 
     def _tick(self, _: Tick) -> None:

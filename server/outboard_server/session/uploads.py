@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from outboard_proto import errors
@@ -12,7 +13,7 @@ from outboard_proto.v1 import transfers_pb2
 from outboard_proto.v1.outboard_pb2 import Command
 from outboard_server.activity import UPLOAD
 from outboard_server.policy.claims import Claim
-from outboard_server.policy.ledger import Demand
+from outboard_server.policy.ledger import Demand, Ledger
 from outboard_server.session.actions import CopyTo, Post, Put
 from outboard_server.session.graph import TaskGraph
 from outboard_server.session.inbox import SMALL_DATA_BYTES, Inbox, Receiving
@@ -52,69 +53,80 @@ class Copy(Task):
     memory: Memory
 
 
+@functools.lru_cache(maxsize=_MAX_PARSED)
+def _demand(ledger: Ledger, type: TensorType) -> Demand:
+    return ledger.demand(f"an array of {type.spec}", type)
+
+
 class Uploads(Handler):
     def __init__(self, graph: TaskGraph, inbox: Inbox, worker: Worker) -> None:
         self._graph, self._table, self._inbox, self._worker = graph, graph.table, inbox, worker
-        self._parsed: dict[bytes, tuple[TensorType, Demand | None]] = {}
+        self._parsed: dict[bytes, TensorType] = {}
         graph.handlers[Upload] = self
 
     def put(self, parent: Task, array: Array, memory: Memory) -> None:
         """Make a tensor for another task. Nobody may write to the array afterwards."""
         task = self._task(tensor_type(TensorSpec(array.shape, array.dtype), memory))
         task.data, task.parent = array, parent
-        self._graph.submit(task)
+        if not self._run_inline(task):
+            self._graph.submit(task)
+
+    def _run_inline(self, task: Upload) -> bool:
+        graph, type = self._graph, task.type
+        assert task.demand is not None
+        if type.device_bytes < type.nbytes or not graph.admit_inline(task, task.demand):
+            return False
+        graph.work(task, Put(task.data, type))
+        return True
 
     def _task(self, type: TensorType) -> Upload:
         task = Upload(type)
-        task.demand = self._graph.ledger.demand(f"an array of {type.spec}", type)
+        task.demand = _demand(self._graph.ledger, type)
         return task
 
-    def _parse(self, request: transfers_pb2.Upload) -> Upload:
-        if (known := self._parsed.get(key := request.SerializeToString())) is not None:
-            task = Upload(known[0])
-            task.demand = known[1]
-            return task
-        memory = self._worker.memory(request.memory)
-        task = self._task(tensor_type(TensorSpec.from_wire(request.spec), memory))
-        if len(self._parsed) >= _MAX_PARSED:
-            self._parsed.clear()
-        if len(key) <= _MAX_KEY_BYTES:
-            self._parsed[key] = task.type, task.demand
-        return task
+    def _parse(self, request: transfers_pb2.Upload) -> TensorType:
+        if (type := self._parsed.get(key := request.SerializeToString())) is None:
+            memory = self._worker.memory(request.memory)
+            type = tensor_type(TensorSpec.from_wire(request.spec), memory)
+            if len(self._parsed) >= _MAX_PARSED:
+                self._parsed.clear()
+            if len(key) <= _MAX_KEY_BYTES:
+                self._parsed[key] = type
+        return type
 
     def upload(self, command: Command, data: memoryview) -> None:
         graph, id = self._graph, command.id
         try:
             self._table.check_room()
-            task = self._parse(command.upload)
+            task = self._task(self._parse(command.upload))
         except Error as error:
             self._table.declare_failed(id, 1, error)
             return
         type, task.id, task.started = task.type, id, graph.clock()
-        assert task.demand is not None
-        if (
-            len(data) == type.device_bytes == type.nbytes <= SMALL_DATA_BYTES
-            and not command.more_size
-            and id not in self._table
-            and graph.admission.admit_inline(graph.resident, task.demand)
-        ):
-            task.data, graph.inline = bytes(data), task
-            graph.work(task, Put(task.data, type))
-        else:
-            task.outputs = self._table.declare(id, [type])
-            self._inbox.receive(task, command, data, type.spec)
+        if len(data) == type.nbytes <= SMALL_DATA_BYTES and not command.more_size:
+            self._table.check_unused([id])
+            task.data = bytes(data)
+            if self._run_inline(task):
+                return
+        task.outputs = self._table.declare(id, [type])
+        self._inbox.receive(task, command, data, type.spec)
 
     def expose(self, task: Upload) -> None:
         graph = self._graph
         assert task.demand is not None
         task.claim = graph.admission.assume(Claim(graph.resident, task, task.demand))
-        task.outputs, task.is_paid = self._table.declare(task.id, [task.type]), True
-        task.is_refusable = False
+        task.is_paid, task.is_refusable = True, False
+        if task.parent is None:
+            task.outputs = self._table.declare(task.id, [task.type])
         graph.submit(task)
 
     def done_inline(self, task: Upload, buffer: Buffer) -> None:
-        self._table[task.id] = self._adopt(task, buffer)
+        tensor = self._adopt(task, buffer)
         self._graph.account.note_peak(task.type.pool)
+        if task.parent is None:
+            self._table[task.id] = tensor
+        else:
+            self._graph.hand_over(task.parent, [tensor])
 
     def declare(self, command: Command, _: memoryview) -> None:
         request = command.declare
@@ -174,7 +186,9 @@ class Uploads(Handler):
         graph, type = self._graph, task.type
         if task.started is not None and type.memory is not None:
             devices = (type.memory.device_id,)
-            graph.activity.measure(UPLOAD, task.name or type.spec, task.started, devices, type.nbytes)
+            graph.activity.measure(
+                UPLOAD, task.name or type.spec, task.started, devices, type.nbytes
+            )
         return graph.ledger.adopt(graph.account, type, buffer)
 
     def done(self, task: Upload, buffer: Buffer) -> None:
