@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import outboard
+from outboard_server.policy.fair_queue import MAX_DEPTH
 from servers import Server, eventually
 
 ENDLESS = """
@@ -45,8 +46,8 @@ def test_an_endless_program_stops_nobody_and_can_be_evicted(tmp_path, size, loop
         server.evict(stuck.id)
         assert process.wait(30) == 1
         eventually(lambda: not server.status().sessions)
-        # Only what the program itself holds stays, and that still counts.
-        assert 4 * size**2 <= server.status().bytes_in_use <= 8 * 4 * size**2
+        # The arrays of the programs that were under way stay, and still count.
+        assert 1 <= server.status().bytes_in_use / (4 * size**2) <= 2 * MAX_DEPTH
 
 
 def test_a_long_queue_is_overtaken_and_its_time_is_its_own(server):
