@@ -39,6 +39,7 @@ HEADER = struct.Struct("<III")
 SLOTS = 8
 """In each direction."""
 SEGMENT_BYTES = mmap.PAGESIZE + 2 * SLOTS * framing.CHUNK_BYTES
+"""A page in which byte N is 1 until slot N has been read, the client's slots, and the server's."""
 
 _SMALL_BYTES = 16 << 10
 _LARGEST_ENCRYPTED = 64 << 10

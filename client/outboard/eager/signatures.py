@@ -62,7 +62,6 @@ class Signature:
         self.returns_list = bool(
             self._count_attribute or self._count_input or len(self.outputs) > 1
         )
-        self.has_static_inputs = any(entry.is_static for entry in self.inputs)
         self.input_names = frozenset(entry.name for entry in self.inputs)
 
     def __repr__(self) -> str:

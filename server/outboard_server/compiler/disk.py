@@ -3,6 +3,10 @@
 No failure of the disk is an error, since whatever is missing can be compiled again. diskcache
 cannot serve here: it unpickles what its index tells it to, has no checksums, and that index is an
 SQLite file, which neither a network file system nor deleting files at any time leaves sound.
+
+A file is `FORMAT`, the SHA-256 of its key and of all that follows, and a record of three parts: a
+`Built` message, the optimized program as an `xla.HloModuleProtoWithConfig`, and jaxlib's
+serialized executable.
 """
 
 from __future__ import annotations
