@@ -42,7 +42,7 @@ class Distribution:
 
 
 class Meters:
-    """Brief programs take no turn, and are not timed."""
+    """Brief programs take no time slice, and are not timed."""
 
     def __init__(self) -> None:
         self.queue = Distribution()

@@ -7,7 +7,7 @@ import threading
 import time
 
 from outboard_proto.errors import FailedPrecondition, PermissionDenied
-from outboard_server.access.rights import Token
+from outboard_server.access.rights import Permission, Token
 from outboard_server.access.tokens import TokenBook
 from outboard_server.policy import quotas
 from outboard_server.policy.ledger import Account
@@ -80,10 +80,10 @@ class Enforcer:
         for session in self._registry.sessions():
             if not (old := session.token).is_owner:
                 new = live.get(old.id)
-                if new is not None and (new.name, new.digest) == (old.name, old.digest):
+                if (reason := _reason_to_end(old, new)) is not None:
+                    self._registry.evict([session], reason)
+                elif new is not None:
                     staying.append((session.runner.state.graph, new))
-                else:
-                    self._registry.evict([session], _reason(old, new))
         self._publications.follow(tokens)
         with self._runtime.lock:
             for graph, token in staying:
@@ -91,11 +91,17 @@ class Enforcer:
                 graph.account.tenant.quota = token.memory
 
 
-def _reason(old: Token, new: Token | None) -> PermissionDenied:
+def _reason_to_end(old: Token, new: Token | None) -> PermissionDenied | None:
     if new is None:
         return PermissionDenied(f"the server's owner revoked the token {old.name!r}")
     if new.digest != old.digest:
         return PermissionDenied(
             f"the server's owner rotated the token {old.name!r}; ask for its new address"
         )
-    return PermissionDenied(f"the server's owner renamed the token {old.name!r}; connect again")
+    if new.name != old.name:
+        return PermissionDenied(f"the server's owner renamed the token {old.name!r}; connect again")
+    if Permission.KERNELS in old.permissions - new.permissions:  # its programs can read any memory
+        return PermissionDenied(
+            f"the server's owner took `kernels` from the token {old.name!r}; connect again"
+        )
+    return None

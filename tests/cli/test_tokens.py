@@ -98,6 +98,15 @@ def test_rotating_changes_only_the_secret(server):
     assert command(server.address, "token", "list", "--json") == before
 
 
+def test_only_taking_kernels_away_ends_a_tokens_sessions(server):
+    with outboard.connect(server.token("demoted", allow=["kernels"])) as session:
+        command(server.address, "token", "edit", "demoted", "--deny", "share")
+        assert int(session.tensor(1) + 1) == 2
+        command(server.address, "token", "edit", "demoted", "--deny", "kernels")
+        with pytest.raises(outboard.Error, match="took `kernels` from the token 'demoted'"):
+            int(session.tensor(1) + 1)
+
+
 def test_an_edit_holds_for_running_sessions(server):
     def edit(*options):
         command(server.address, "token", "edit", "edited", *options)

@@ -6,7 +6,7 @@ from outboard_proto import errors
 from outboard_proto.v1.outboard_pb2 import Command
 from outboard_proto.v1.transfers_pb2 import Attach, Fetch
 from outboard_server.session import compiles, events, graph, window
-from outboard_server.session.compiles import Build
+from outboard_server.session.compiles import RunCompiler
 from simulation import invariants
 from simulation.clients import Client
 from simulation.fakes import LARGE, SCALAR, SMALL, array_of
@@ -158,7 +158,9 @@ def test_a_burst_of_compiles_takes_few_threads_and_holds_up_no_command(world):
     while request not in client.replies:  # only the thread that takes commands gets to run
         quick = [step for step in runner.steps() if not getattr(step, "args", None)]
         (quick[0] if quick else next(runner.steps()))()
-    builds = [action for thread in runner.threads for action in thread if isinstance(action, Build)]
+    builds = [
+        action for thread in runner.threads for action in thread if isinstance(action, RunCompiler)
+    ]
     assert len(builds) == compiles.WIDTH
 
 

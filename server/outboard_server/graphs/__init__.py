@@ -11,7 +11,7 @@ from outboard_server.graphs.builder import (
 )
 from outboard_server.graphs.graph import Graph
 from outboard_server.graphs.inference import check_arguments, infer_graph
-from outboard_server.graphs.lowering import Program, lower
+from outboard_server.graphs.lowering import LoweredGraph, lower
 from outboard_server.graphs.optimizer import optimize
 from outboard_server.graphs.options import Options
 from outboard_server.graphs.randomness import RandomStreams
@@ -22,8 +22,8 @@ __all__ = [
     "MAX_SIZE",
     "Builder",
     "Graph",
+    "LoweredGraph",
     "Options",
-    "Program",
     "RandomStreams",
     "Vjp",
     "check_arguments",

@@ -28,7 +28,7 @@ _Traced = tuple[list[Array], list[Array]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Program:
+class LoweredGraph:
     """A module for XLA, and how to call it.
 
     It takes every argument of the graph, static and unused ones too, and then the random state if
@@ -53,7 +53,7 @@ def lower(
     values: Mapping[int, NDArray[Any]],
     platform: str,
     name: str = "program",
-) -> Program:
+) -> LoweredGraph:
     """Specialize a graph. `values` holds the argument at each of `graph.static_parameters`."""
     if platform not in PLATFORMS:
         raise InvalidArgument(f"{platform!r} is not one of the platforms {', '.join(PLATFORMS)}")
@@ -77,7 +77,7 @@ def lower(
         exported = jax.export.export(jax.jit(program, keep_unused=True), platforms=[platform])(
             *avals
         )
-    return Program(exported, graph.options.for_xla(), tuple(tracer.reports), optimized)
+    return LoweredGraph(exported, graph.options.for_xla(), tuple(tracer.reports), optimized)
 
 
 class _Tracer:

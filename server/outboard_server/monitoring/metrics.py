@@ -122,8 +122,8 @@ def _work(host: Host, status: ServerStatus) -> Iterator[Metric]:
     hits = {"memory": compiler.memory_hits, "disk": compiler.disk_hits}
     yield _by("cache", Counter, "compile_cache_hits", "Compiles that a cache saved", hits)
     for name, help, meter in (
-        ("queue", "Waits for a turn on the devices", times.queue),
-        ("execution", "Times of the executions that took a turn", times.execution),
+        ("queue", "Waits for a time slice on the devices", times.queue),
+        ("execution", "Times of the executions that took a time slice", times.execution),
         ("compile", "Times of requests to compile, cache hits included", times.compile),
     ):
         yield _histogram(name, help, [], {(): meter})

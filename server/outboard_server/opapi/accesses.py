@@ -19,7 +19,7 @@ from outboard_proto.v1.tensor_pb2 import Failure
 from outboard_server.access.rights import Permission
 from outboard_server.session.queries import Query, answer, answering
 from outboard_server.session.state import SessionState
-from outboard_server.session.table import Kind, as_failure, check_name
+from outboard_server.session.table import ResourceKind, as_failure, check_name
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.variables.persistence import PublicationStore
 from outboard_server.variables.store import Handle, Key, Place, Value
@@ -53,7 +53,7 @@ class Accesses(Handler):
     def __init__(self, state: SessionState, store: PublicationStore, worker: Worker) -> None:
         self._graph = graph = state.graph
         self._store, self.variables, self._worker = store, store.variables, worker
-        self.kind = Kind("variable", 1 << 18, " at a time", self._released)
+        self.kind = ResourceKind("variable", 1 << 18, " at a time", self._released)
         self.failed_updates = cachetools.FIFOCache[Key, Error](_MAX_FAILED_UPDATES)
         self._failures: dict[int, Failure] = {}
         graph.handlers |= dict.fromkeys((Snapshot, Expiry, Sync), self)

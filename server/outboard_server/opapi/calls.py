@@ -18,12 +18,12 @@ from outboard_proto.framing import Array
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.ops_pb2 import OpReply
 from outboard_server.opapi.accesses import Accesses
-from outboard_server.opapi.plans import Lowering, Plan, Plans
+from outboard_server.opapi.plans import Plan, Planning, Plans
 from outboard_server.opapi.routines import Routine
 from outboard_server.ops import BoundOp, Fact
 from outboard_server.ops.facts import check_static_size
 from outboard_server.session.actions import Post
-from outboard_server.session.launches import Launch, Program
+from outboard_server.session.launches import Launch, PricedExecutable
 from outboard_server.session.queries import answer
 from outboard_server.session.state import SessionState
 from outboard_server.session.tasks import Handler, Task
@@ -66,7 +66,7 @@ class OpCall(Task):
     values: Sequence[Value] = ()
     answers: list[Array] | None = None
     static: Sequence[Array] = ()
-    lowering: Lowering | None = None
+    planning: Planning | None = None
     plan: Plan | None = None
     results: list[Tensor] = field(default_factory=list)
     is_execution = True
@@ -78,7 +78,7 @@ class Calls(Handler):
     ) -> None:
         self._state, self._graph, self._worker = state, state.graph, worker
         self.plans, self._accesses = plans, accesses
-        self.on_plan: Callable[[OpCall, Program], None] = lambda call, program: None
+        self.on_plan: Callable[[OpCall, PricedExecutable], None] = lambda call, program: None
         self._graph.handlers[OpCall] = self
 
     def start(self, call: OpCall) -> None:
@@ -171,7 +171,7 @@ class Calls(Handler):
         routine, memory, arguments = call.routine, call.memory, call.arguments or []
         assert memory is not None
         given = arguments[:-1] if routine.replays else arguments
-        outcome = call.lowering.outcome if call.lowering else None
+        outcome = call.planning.outcome if call.planning else None
         if outcome is None:
             key = (
                 *(routine.identity, routine.program_name, memory),
@@ -180,13 +180,13 @@ class Calls(Handler):
             )
             if (outcome := self.plans.find(key)) is None:
                 specs, values = [t.spec for t in given], dict(zip(routine.static, call.static))  # noqa: B905
-                lowering = Lowering(key, routine, specs, values, memory.device_id)
-                call.lowering = self.plans.request(lowering)
-                self._graph.follow(call, [call.lowering])
+                planning = Planning(key, routine, specs, values, memory.device_id)
+                call.planning = self.plans.request(planning)
+                self._graph.follow(call, [call.planning])
                 return
         if isinstance(outcome, Error):
             raise outcome
-        call.plan, call.lowering = outcome, None
+        call.plan, call.planning = outcome, None
         if call.shortcut and not outcome.check:
             self.on_plan(call, outcome.program)
         if call.random_state is None:

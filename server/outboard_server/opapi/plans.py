@@ -19,7 +19,7 @@ from outboard_server.graphs import checks
 from outboard_server.opapi.routines import Routine
 from outboard_server.policy import quotas
 from outboard_server.session import compiles
-from outboard_server.session.launches import Program
+from outboard_server.session.launches import PricedExecutable
 from outboard_server.session.state import SessionState
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.worker.interface import Executable, Requester
@@ -35,12 +35,12 @@ Check = Callable[[Array], Error | None] | None
 
 
 class Plan(NamedTuple):
-    program: Program
+    program: PricedExecutable
     check: Check
 
 
 @dataclass(eq=False)
-class Lowering(Task):
+class Planning(Task):
     """Its key holds all that its plan depends on, so sharing plans reveals nothing."""
 
     key: Hashable
@@ -56,7 +56,7 @@ class Planner(Protocol):
     def find(self, key: Hashable) -> tuple[Executable, Check] | None:
         """Never blocks."""
 
-    def make(self, task: Lowering, requester: Requester) -> tuple[Executable, Check]:
+    def make(self, task: Planning, requester: Requester) -> tuple[Executable, Check]:
         """Blocks while JAX traces and XLA compiles."""
 
 
@@ -67,7 +67,7 @@ class XlaPlanner:
     def find(self, key: Hashable) -> tuple[Executable, Check] | None:
         return self._compiler.cache.get(key)
 
-    def make(self, task: Lowering, requester: Requester) -> tuple[Executable, Check]:
+    def make(self, task: Planning, requester: Requester) -> tuple[Executable, Check]:
         routine, specs = task.routine, task.specs
         assert routine.graph is not None
         program = graphs.lower(
@@ -102,8 +102,8 @@ class Plans(Handler):
         self.held = _HeldPlans(
             most, lambda plan: min(_PLAN_BYTES + plan.program.executable.size, most)
         )
-        self._under_way: dict[Hashable, Lowering] = {}
-        self._graph.handlers[Lowering] = self
+        self._under_way: dict[Hashable, Planning] = {}
+        self._graph.handlers[Planning] = self
         state.caches.append(self.held)
 
     def find(self, key: Hashable) -> Plan | None:
@@ -111,7 +111,7 @@ class Plans(Handler):
             plan = self._hold(key, *found)
         return plan
 
-    def request(self, task: Lowering) -> Lowering:
+    def request(self, task: Planning) -> Planning:
         """Returns the task that makes the plan, which may be an earlier one."""
         if (under_way := self._under_way.setdefault(task.key, task)) is task:
             task.is_refusable = False
@@ -121,19 +121,23 @@ class Plans(Handler):
     def _hold(self, key: Hashable, executable: Executable, check: Check) -> Plan:
         graph, what = self._graph, f"{executable.description.name}, with its constants,"
         quotas.check_records(graph.ledger, graph.account, what, executable.size)
-        plan = self.held[key] = Plan(Program(executable, graph.admission.cost(executable)), check)
+        plan = self.held[key] = Plan(
+            PricedExecutable(executable, graph.admission.cost(executable)), check
+        )
         return plan
 
-    def start(self, task: Lowering) -> None:
+    def start(self, task: Planning) -> None:
         task.started = task.started or self._graph.clock()
-        build = compiles.Build(functools.partial(self._planner.make, task), self._graph.caller)
+        build = compiles.RunCompiler(
+            functools.partial(self._planner.make, task), self._graph.caller
+        )
         self._graph.work(task, build, compiles.QUEUE, compiles.WIDTH)
 
-    def done(self, task: Lowering, outcome: Any) -> None:
+    def done(self, task: Planning, outcome: Any) -> None:
         task.outcome = self._hold(task.key, *outcome)
         self._graph.finish(task)
 
-    def ended(self, task: Lowering, error: Error | None) -> None:
+    def ended(self, task: Planning, error: Error | None) -> None:
         del self._under_way[task.key]
         task.outcome = task.outcome or error
         devices = () if error else (task.device_id,)

@@ -22,7 +22,7 @@ from outboard_server.opapi.calls import Calls, OpCall, read_specs
 from outboard_server.opapi.routines import Routine
 from outboard_server.opapi.traces import Traces
 from outboard_server.session.actions import Post
-from outboard_server.session.launches import Launch, Program
+from outboard_server.session.launches import Launch, PricedExecutable
 from outboard_server.session.queries import answer, answering
 from outboard_server.session.state import SessionState
 from outboard_server.session.table import MAX_TENSORS
@@ -49,7 +49,7 @@ class Runs(Handler):
         self._accesses, self._scope = accesses, routines.Scope(traces.function, accesses.handle)
         traces.scope = self._scope
         self._random = graphs.RandomStreams()
-        self._shortcuts: dict[Hashable, tuple[Program, Routine]] = {}
+        self._shortcuts: dict[Hashable, tuple[PricedExecutable, Routine]] = {}
         self._routines: dict[Hashable, Routine] = {}
         self._inferred: dict[Hashable, list[TensorType]] = {}
         state.caches += [self._shortcuts, self._routines, self._inferred]
@@ -165,7 +165,7 @@ class Runs(Handler):
             )
         return types
 
-    def _offer(self, call: OpCall, program: Program) -> None:
+    def _offer(self, call: OpCall, program: PricedExecutable) -> None:
         executable, inputs = program.executable, call.arguments or []
         # A function's id may have been released, and even taken again, since the command came.
         is_current = self._routines.get((call.shortcut, len(inputs))) is call.routine

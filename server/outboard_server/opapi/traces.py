@@ -19,16 +19,16 @@ from outboard_proto.v1.outboard_pb2 import Command
 from outboard_server import graphs
 from outboard_server.opapi import routines
 from outboard_server.opapi.routines import Routine
-from outboard_server.session.actions import Call, Post
+from outboard_server.session.actions import Invoke, Post
 from outboard_server.session.queries import Query, answer, answering
 from outboard_server.session.state import SessionState
-from outboard_server.session.table import Kind, Resource, check_name
+from outboard_server.session.table import Resource, ResourceKind, check_name
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.variables.store import Handle
 
 MAX_SESSION_NODES = 10 * graphs.MAX_SIZE
 """In all of a session's functions together."""
-TRACE = Kind("trace", 64, " at a time")
+TRACE = ResourceKind("trace", 64, " at a time")
 _STEP_BYTES = 512
 
 
@@ -55,7 +55,7 @@ class Traces(Handler):
         self._graph = graph = state.graph
         self.scope: routines.Scope
         self.on_release: Callable[[Routine], None] = lambda function: None
-        self._function = Kind("function", 4096, " at a time", self._released)
+        self._function = ResourceKind("function", 4096, " at a time", self._released)
         self._nodes = 0
         graph.handlers[Step] = self
         state.op_commands |= {
@@ -149,7 +149,7 @@ class Traces(Handler):
         if task.trace.failure is not None:
             raise task.trace.failure.anew()
         assert task.function is not None
-        self._graph.work(task, Call(task.function, (task.trace.builder, *task.arguments)))
+        self._graph.work(task, Invoke(task.function, (task.trace.builder, *task.arguments)))
 
     def done(self, task: Step, outcome: OpReply | Routine) -> None:
         if isinstance(outcome, Routine):

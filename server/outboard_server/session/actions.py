@@ -243,7 +243,7 @@ class Send(Action):
 
 
 @dataclass(eq=False)
-class Stream(Action):
+class SendBytes(Action):
     reply: Reply
     data: bytes
     is_quick = False
@@ -253,7 +253,7 @@ class Stream(Action):
 
 
 @dataclass(eq=False)
-class Call(Action):
+class Invoke(Action):
     """Work on the host, such as reading a disk. The function must not touch the session."""
 
     function: Callable[..., Any]

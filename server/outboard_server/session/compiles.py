@@ -16,10 +16,10 @@ from outboard_proto.v1.outboard_pb2 import Command, Reply
 from outboard_server.activity import COMPILE
 from outboard_server.policy import quotas
 from outboard_server.session import questions
-from outboard_server.session.actions import Action, Client, Post, Stream
+from outboard_server.session.actions import Action, Client, Post, SendBytes
 from outboard_server.session.graph import TaskGraph
 from outboard_server.session.inbox import Inbox, Receiving
-from outboard_server.session.launches import EXECUTABLE, Program
+from outboard_server.session.launches import EXECUTABLE, PricedExecutable
 from outboard_server.session.table import Resource
 from outboard_server.session.tasks import Caller, Handler
 from outboard_server.worker.interface import Requester, Source, Worker
@@ -43,7 +43,7 @@ class Compile(Receiving):
 
 
 @dataclass(eq=False)
-class Build(Action):
+class RunCompiler(Action):
     """Calls `make` with a `Requester`."""
 
     make: Callable[[Requester], Any]
@@ -107,7 +107,7 @@ class Compiles(Handler):
     def start(self, task: Compile) -> None:
         task.started = task.started or self._graph.clock()
         make = functools.partial(_compile, self._worker, task.source, task.data)
-        self._graph.work(task, Build(make, self._graph.caller), QUEUE, WIDTH)
+        self._graph.work(task, RunCompiler(make, self._graph.caller), QUEUE, WIDTH)
 
     def done(self, task: Compile, outcome: Any) -> None:
         graph = self._graph
@@ -118,11 +118,11 @@ class Compiles(Handler):
         description, cost = executable.description, graph.admission.cost(executable)
         graph.quota.keep(task.resource, f"{description.name}, with its constants,", executable.size)
         graph.activity.measure(COMPILE, description.name, task.started, cost.devices)
-        task.resource.value, task.data = Program(executable, cost), b""
+        task.resource.value, task.data = PricedExecutable(executable, cost), b""
         reply = Reply(id=task.reply, compiled=description)
         reply.compiled.bytes_added = min(cost.demand.added, _MOST_BYTES)
         reply.compiled.bytes_at_peak = min(cost.demand.peak, _MOST_BYTES)
-        graph.work(task, Stream(reply, optimized))
+        graph.work(task, SendBytes(reply, optimized))
 
     def ended(self, task: Compile, error: Error | None) -> None:
         graph = self._graph

@@ -16,7 +16,7 @@ from outboard_server.activity import Activity
 from outboard_server.policy.admission import Admission, Decision
 from outboard_server.policy.claims import Claim, Cost
 from outboard_server.policy.ledger import Account, Demand
-from outboard_server.session.actions import Action, Call, Post, Tell
+from outboard_server.session.actions import Action, Invoke, Post, Tell
 from outboard_server.session.quota import Quota
 from outboard_server.session.table import IdTable, as_failure
 from outboard_server.session.tasks import Caller, Handler, Task
@@ -229,7 +229,7 @@ class TaskGraph:
         if task.action is None:
             self.end(task, reason)
         else:
-            self.actions.append(Call(task.action.cancel, is_quick=True))
+            self.actions.append(Invoke(task.action.cancel, is_quick=True))
 
     def resolve(self, pending: Pending, value: Tensor | Failed) -> None:
         """A tensor comes with one hold."""

@@ -19,16 +19,16 @@ from outboard_server.policy.ledger import Demand
 from outboard_server.session.actions import AdmittedDispatch, Dispatch, Finish, Post
 from outboard_server.session.callbacks import Callbacks
 from outboard_server.session.graph import TaskGraph
-from outboard_server.session.table import MAX_TENSORS, Kind
+from outboard_server.session.table import MAX_TENSORS, ResourceKind
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.session.window import Window
 from outboard_server.tensors import Buffer, Pending, Tensor, as_array
 from outboard_server.worker.interface import Executable
 
-EXECUTABLE = Kind("executable", 1 << 16, "; free some first, as with jax.clear_caches()")
+EXECUTABLE = ResourceKind("executable", 1 << 16, "; free some first, as with jax.clear_caches()")
 
 
-class Program(NamedTuple):
+class PricedExecutable(NamedTuple):
     executable: Executable
     cost: Cost
 
@@ -37,7 +37,7 @@ class Program(NamedTuple):
 class Launch(Task):
     """Its outputs exist once it is dispatched. It ends when its program has."""
 
-    program: Program
+    program: PricedExecutable
     inputs: list[Any] = field()
     first_id: int = 0
     donated: Sequence[int] = ()
@@ -187,7 +187,7 @@ class Launches(Handler):
         """
         window, account = self._window, self._account
         is_affordable = not window.has_much_data and size <= quotas.headroom(account)
-        return window.is_crowded or (len(self._graph.under_way) > 1 and not is_affordable)
+        return window.is_dispatching or (len(self._graph.under_way) > 1 and not is_affordable)
 
     def _claim(self, launch: Launch, demand: Demand) -> Claim:
         executable, cost = launch.program

@@ -11,7 +11,7 @@ from outboard_proto.errors import Error, ResourceExhausted
 from outboard_proto.shapes import TensorSpec
 from outboard_proto.v1.ops_pb2 import OpReply
 from outboard_proto.v1.outboard_pb2 import Command, Reply
-from outboard_server.session.actions import Call, Post
+from outboard_server.session.actions import Invoke, Post
 from outboard_server.session.graph import TaskGraph
 from outboard_server.session.launches import EXECUTABLE
 from outboard_server.session.tasks import Handler, Task
@@ -39,7 +39,7 @@ class Queries(Handler):
         graph.handlers[Query] = self
 
     def start(self, task: Query) -> None:
-        self._graph.work(task, Call(task.function, task.arguments), "queries", WIDTH)
+        self._graph.work(task, Invoke(task.function, task.arguments), "queries", WIDTH)
 
     def done(self, task: Query, outcome: Any) -> None:
         if task.resource is not None:

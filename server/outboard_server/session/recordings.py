@@ -8,10 +8,10 @@ from typing import Any
 from outboard_proto import errors
 from outboard_proto.v1.outboard_pb2 import Command, Empty, Reply
 from outboard_proto.v1.recordings_pb2 import Recording, RecordingCommand, StopRecording
-from outboard_server.session.actions import Call, Post, Stream
+from outboard_server.session.actions import Invoke, Post, SendBytes
 from outboard_server.session.graph import TaskGraph
 from outboard_server.session.queries import Query
-from outboard_server.session.table import Kind
+from outboard_server.session.table import ResourceKind
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.worker.interface import Worker
 
@@ -37,7 +37,7 @@ class Stop(Task):
 class Recordings(Handler):
     def __init__(self, graph: TaskGraph, worker: Worker) -> None:
         self._graph, self._worker = graph, worker
-        self._kind = Kind("recording", MAX_RECORDINGS, " at a time", self._abandon)
+        self._kind = ResourceKind("recording", MAX_RECORDINGS, " at a time", self._abandon)
         self._stopping = 0
         graph.handlers[Stop] = self
 
@@ -91,13 +91,13 @@ class Recordings(Handler):
         others = [each for each in graph.under_way if not isinstance(each, Stop)]
         if graph.clock() >= task.deadline or not graph.follow(task, others):
             self._abandon(task.recorder)
-            graph.work(task, Call(_serialize, (task.recorder,)))
+            graph.work(task, Invoke(_serialize, (task.recorder,)))
 
     def done(self, task: Stop, outcome: bytes | None) -> None:
         if outcome is None:
             self._graph.finish(task)
         else:
-            self._graph.work(task, Stream(Reply(id=task.reply, done=Empty()), outcome))
+            self._graph.work(task, SendBytes(Reply(id=task.reply, done=Empty()), outcome))
 
     def ended(self, task: Stop, error: errors.Error | None) -> None:
         self._stopping -= 1

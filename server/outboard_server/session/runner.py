@@ -34,7 +34,7 @@ from outboard_server.session.tasks import Task, as_error
 MAX_THREADS = 256
 TAKEOVER_SECONDS = 0.05
 """A quick action that takes between once and twice as long no longer holds up the commands."""
-_CROWDED_SECONDS = 0.02
+_DISPATCH_SECONDS = 0.02
 
 _CAUGHT_UP = events.CaughtUp()
 
@@ -202,8 +202,8 @@ class Runner:
             with self._lock:
                 if window.is_full:
                     self._blocks, timeout = lambda: window.is_full, None
-                elif window.is_crowded and self._progress_seen != graph.progress:
-                    self._blocks, timeout = lambda: window.is_crowded, _CROWDED_SECONDS
+                elif window.is_dispatching and self._progress_seen != graph.progress:
+                    self._blocks, timeout = lambda: window.is_dispatching, _DISPATCH_SECONDS
                 else:
                     return
                 if self._replies.has_news:

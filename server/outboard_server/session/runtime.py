@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from outboard_server.policy.admission import Admission, Alarm, Move, Tick
 from outboard_server.policy.ledger import Account, Ledger
-from outboard_server.session.actions import Action, Call, Free
+from outboard_server.session.actions import Action, Free, Invoke
 from outboard_server.worker.interface import Worker
 
 _MOVERS = 32
@@ -58,7 +58,9 @@ class Runtime:
             if isinstance(item, Alarm):
                 self.set_alarm(item.time, self._tick)
             elif isinstance(item, Move) and may_move and todo is not None and _is_small(item, own):
-                todo.append(Call(self._move, (item, self._take_frees(), own, todo), is_quick=True))
+                todo.append(
+                    Invoke(self._move, (item, self._take_frees(), own, todo), is_quick=True)
+                )
             elif isinstance(item, Move):
                 self._movers.submit(self._move, item, self._take_frees())
             elif account in self.recipients:

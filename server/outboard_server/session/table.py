@@ -24,7 +24,7 @@ _serials = itertools.count(1)
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class ResourceKind:
     noun: str
     limit: int
     advice: str = ""
@@ -33,7 +33,7 @@ class Kind:
 
 @dataclass(eq=False, slots=True)
 class Resource:
-    kind: Kind
+    kind: ResourceKind
     value: Any = None
     """None while it is being made."""
     size: int = 0
@@ -46,7 +46,7 @@ class Resource:
 class IdTable(dict[int, Any]):
     def __init__(self, account: Account) -> None:
         self._account = account
-        self._counts = Counter[Kind]()
+        self._counts = Counter[ResourceKind]()
 
     def tensors(self, ids: Iterable[int]) -> list[Any]:
         values = []
@@ -56,7 +56,7 @@ class IdTable(dict[int, Any]):
             values.append(value)
         return values
 
-    def resource(self, id: int, kind: Kind) -> Resource:
+    def resource(self, id: int, kind: ResourceKind) -> Resource:
         found = self.get(id)
         if isinstance(found, Failed):
             raise found.error.anew()
@@ -104,7 +104,7 @@ class IdTable(dict[int, Any]):
         self[pending.id] = value
         self._account.records += _size(value) - RECORD_OVERHEAD
 
-    def add(self, id: int, kind: Kind, value: Any = None) -> Resource:
+    def add(self, id: int, kind: ResourceKind, value: Any = None) -> Resource:
         if self._counts[kind] >= kind.limit:
             raise ResourceExhausted(
                 f"this session has reached its limit of {kind.limit} {kind.noun}s{kind.advice}"

@@ -40,7 +40,7 @@ class Window:
         )
 
     @property
-    def is_crowded(self) -> bool:
+    def is_dispatching(self) -> bool:
         """Whether work is about to be dispatched. A command that waits for that needs no task."""
         resident = self._resident
         return bool(resident.queues) or any(

@@ -14,10 +14,10 @@ from outboard_proto.v1.ops_pb2 import OpReply
 from outboard_proto.v1.outboard_pb2 import Command
 from outboard_server.access.rights import Permission, Token
 from outboard_server.checkpoints import Checkpoint, open_checkpoint
-from outboard_server.session.actions import Call
+from outboard_server.session.actions import Invoke
 from outboard_server.session.queries import Query, answer, answering
 from outboard_server.session.state import SessionState
-from outboard_server.session.table import Kind
+from outboard_server.session.table import ResourceKind
 from outboard_server.session.tasks import Handler
 from outboard_server.session.uploads import Upload
 from outboard_server.tensors import Tensor, tensor_type
@@ -25,7 +25,7 @@ from outboard_server.variables.archive import InCheckpoint
 from outboard_server.worker.interface import Worker, memory_for
 
 MAX_PATH_LENGTH = 4096
-CHECKPOINT = Kind("checkpoint", 256, " at a time")
+CHECKPOINT = ResourceKind("checkpoint", 256, " at a time")
 
 
 class Library:
@@ -110,7 +110,7 @@ class CheckpointCommands(Handler):
 
     def start(self, task: Reading) -> None:
         task.started = self._graph.clock()
-        self._graph.work(task, Call(_read, (task, task.outputs[0], self._worker)))
+        self._graph.work(task, Invoke(_read, (task, task.outputs[0], self._worker)))
 
     def admitted(self, task: Reading) -> None:
         self._uploads.admitted(task)

@@ -18,10 +18,10 @@ from outboard_proto.v1.publications_pb2 import Publication
 from outboard_server.access.rights import Permission, Token
 from outboard_server.checkpoints import Checkpoint
 from outboard_server.policy import quotas
-from outboard_server.session.actions import Call
+from outboard_server.session.actions import Invoke
 from outboard_server.session.queries import Query, answer, answering
 from outboard_server.session.state import SessionState
-from outboard_server.session.table import Kind, Resource, check_name
+from outboard_server.session.table import Resource, ResourceKind, check_name
 from outboard_server.session.tasks import Handler, Task
 from outboard_server.tensors import Tensor
 from outboard_server.variables.checkpoints import Library
@@ -56,7 +56,7 @@ class PublicationCommands:
     ) -> None:
         self._graph = graph = state.graph
         self._store = store
-        self._snapshot = Kind("snapshot", 256, " at a time", graph.drop)
+        self._snapshot = ResourceKind("snapshot", 256, " at a time", graph.drop)
         graph.handlers |= {
             Publish: _Publishing(state, store, worker),
             Attach: _Attaching(state, store, library),
@@ -135,7 +135,7 @@ class _Publishing(Handler):
                 raise InvalidArgument(f"{name!r} is a token, which has no value to publish")
             task.container.values[name] = Value(tensor, tensor.spec, graph.account)
         contents = {name: each.tensor.contents for name, each in task.container.values.items()}
-        graph.work(task, Call(self._put, (graph.caller.token, task, contents)))
+        graph.work(task, Invoke(self._put, (graph.caller.token, task, contents)))
 
     def _put(self, token: Token, task: Publish, contents: dict[str, Any]) -> None:
         for each in contents.values():  # a failed step must not replace a model
@@ -154,7 +154,7 @@ class _Attaching(Handler):
     def start(self, task: Attach) -> None:
         graph = self._graph
         if task.found is None:
-            graph.work(task, Call(self._find, (graph.caller.token, task)))
+            graph.work(task, Invoke(self._find, (graph.caller.token, task)))
             return
         quotas.check_old_versions(graph.ledger, graph.account)
         if isinstance(task.found, Place):
