@@ -164,6 +164,23 @@ def test_a_burst_of_compiles_takes_few_threads_and_holds_up_no_command(world):
     assert len(builds) == compiles.WIDTH
 
 
+def test_a_fault_while_swapping_fails_one_command_and_loses_no_array(world, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    first, second = connect(world), connect(world)
+    ids = [first.upload(LARGE, value) for value in range(4)]
+    world.settle()
+    world.now += 1
+    monkeypatch.setattr(world.worker, "swap_out", fail)
+    second.excuses = (errors.ResourceExhausted,)
+    requests = [second.fetch(second.upload(LARGE, value)) for value in range(2)]
+    kept = [first.fetch(id) for id in ids]
+    world.settle()
+    assert "out of host memory" in str(failure(second, requests[1]))
+    assert all(first.replies[each].HasField("array") for each in kept)
+
+
 def test_sessions_that_do_not_fit_together_keep_their_values(world):
     clients = [connect(world) for _ in range(3)]
     tensors = [[client.upload(LARGE, value) for value in range(3)] for client in clients]

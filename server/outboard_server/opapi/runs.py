@@ -26,9 +26,9 @@ from outboard_server.session.launches import Launch, PricedExecutable
 from outboard_server.session.queries import answer, answering
 from outboard_server.session.state import SessionState
 from outboard_server.session.table import MAX_TENSORS
-from outboard_server.session.tasks import Handler, Task, as_error
+from outboard_server.session.tasks import Handler, Task
 from outboard_server.tensors import Failed, Memory, Pending, TensorType, tensor_type
-from outboard_server.worker.interface import Worker, memory_for
+from outboard_server.worker.interface import Worker, as_error, memory_for
 
 MAX_OUTPUTS = 2 * graphs.MAX_INTERFACE + 1  # a function's, with all that it records
 CACHE_ENTRIES = 1024

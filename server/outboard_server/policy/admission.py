@@ -21,7 +21,7 @@ from outboard_server.policy.eviction import EvictionPolicy
 from outboard_server.policy.fair_queue import FairQueue, Flow, TimeSlice
 from outboard_server.policy.ledger import Account, Demand, Ledger
 from outboard_server.tensors import Tensor
-from outboard_server.worker.interface import Executable, Worker
+from outboard_server.worker.interface import Executable, Worker, as_error
 
 ALLOWANCE_SECONDS = 4e-3
 """After each time slice, a session may run brief programs for this long without another."""
@@ -70,8 +70,8 @@ class Move:
                     results.append(worker.swap_out(tensor.swapped, tensor.type, at_any_cost))
                 else:
                     results.append(worker.swap_in(tensor.swapped, tensor.type))
-        except Error as error:
-            self.error = error.with_traceback(None)
+        except Exception as fault:  # or its tensors would be on their way for ever
+            self.error = as_error(fault).with_traceback(None)
 
 
 class Admission:

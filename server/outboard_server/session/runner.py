@@ -29,7 +29,8 @@ from outboard_server.session.actions import Action
 from outboard_server.session.replies import ReplyStream
 from outboard_server.session.runtime import Runtime
 from outboard_server.session.state import SessionState
-from outboard_server.session.tasks import Task, as_error
+from outboard_server.session.tasks import Task
+from outboard_server.worker.interface import as_error
 
 MAX_THREADS = 256
 TAKEOVER_SECONDS = 0.05

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +15,8 @@ from outboard_server.policy.admission import Admission, Alarm, Move, Tick
 from outboard_server.policy.ledger import Account, Ledger
 from outboard_server.session.actions import Action, Free, Invoke
 from outboard_server.worker.interface import Worker
+
+_log = logging.getLogger(__name__)
 
 _MOVERS = 32
 _SMALL_MOVE_BYTES = 1 << 20
@@ -121,7 +124,10 @@ class Runtime:
                 elif (left := self._alarms[0][0] - time.perf_counter()) > 0:
                     self._alarms_changed.wait(left)
                 else:
-                    heapq.heappop(self._alarms)[2]()
+                    try:
+                        heapq.heappop(self._alarms)[2]()
+                    except Exception:  # every session needs this thread
+                        _log.exception("an alarm failed")
 
 
 def _is_small(move: Move, own: Account | None) -> bool:

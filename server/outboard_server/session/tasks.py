@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from outboard_proto.errors import Error, Internal, ResourceExhausted
+from outboard_proto.errors import Error
 from outboard_server.access.rights import Token
 from outboard_server.policy.claims import Claim
 from outboard_server.policy.ledger import Demand
@@ -92,10 +92,3 @@ class Handler:
 
     def ended(self, task: Any, error: Error | None) -> None:
         """Its outputs are still pending if it has failed. This must not raise."""
-
-
-def as_error(fault: Exception) -> Error:
-    """A fault in one command is that command's failure, and not the session's."""
-    if isinstance(fault, MemoryError):
-        return ResourceExhausted(f"the server is out of host memory: {fault}")
-    return fault if isinstance(fault, Error) else Internal(f"the server failed: {fault!r}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
+from outboard_proto.errors import Error, Internal, ResourceExhausted
 from outboard_proto.framing import Array
 from outboard_proto.properties import Value
 from outboard_proto.shapes import TensorSpec
@@ -119,3 +120,10 @@ def memory_for(worker: Worker, request: Any) -> Memory:
     return (
         worker.default_memory(request.device) if request.HasField("device") else worker.memories[0]
     )
+
+
+def as_error(fault: Exception) -> Error:
+    """A fault in one piece of work is that work's failure, and not the session's."""
+    if isinstance(fault, MemoryError):
+        return ResourceExhausted(f"the server is out of host memory: {fault}")
+    return fault if isinstance(fault, Error) else Internal(f"the server failed: {fault!r}")
