@@ -95,7 +95,7 @@ class World:
         self.deliver()
 
     def _move(self, move):
-        if not move.results:
+        if not (move.results or move.error):
             move.perform(self.worker)
         else:
             self.counts["Move"] += 1
