@@ -14,7 +14,7 @@ from outboard_proto.v1.outboard_pb2 import Batch, Command, Hello, Replies, Reply
 from outboard_server.access.rights import Token
 from outboard_server.activity import Activity, Meters
 from outboard_server.session import replies
-from outboard_server.session.actions import Call, Post
+from outboard_server.session.actions import Invoke, Post
 from outboard_server.session.runner import Runner
 from outboard_server.session.runtime import Runtime
 from outboard_server.session.state import SessionState
@@ -45,14 +45,14 @@ class Commands(Handler):
         if command.id == PROGRAM:
             self.graph.submit(Program())
         elif command.id == FLOOD:
-            self.graph.actions.append(Call(self.flood, is_quick=True))
+            self.graph.actions.append(Invoke(self.flood, is_quick=True))
         else:
             if command.id == BLOCK:
-                self.graph.actions.append(Call(self.run, is_quick=True))
+                self.graph.actions.append(Invoke(self.run, is_quick=True))
             self.graph.actions.append(Post.of(command.id))
 
     def start(self, task):
-        self.graph.work(task, Call(self.run))
+        self.graph.work(task, Invoke(self.run))
 
     def done(self, task, _):
         self.graph.finish(task)
