@@ -30,6 +30,7 @@ def _check_graph(graph, holds):
     values = list(graph.table.values())
     for task in graph.tasks:
         assert not task.has_ended
+        assert task.error is None or task not in graph.quota.unpaid, "a failed task awaits quota"
         values += task.inputs
     for value in values:
         if value.__class__ is Pending:

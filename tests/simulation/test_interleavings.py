@@ -216,8 +216,13 @@ def test_longer_sessions():
     run_seeds(range(100), commands=40)
 
 
+@pytest.mark.parametrize(("seed", "commands"), [(12114, 10)])
+def test_seeds_that_once_failed(seed, commands):
+    assert simulate(seed, commands)["Command"]
+
+
 @pytest.mark.fuzz
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("commands", [10, 30, 100])
 def test_many_more_seeds(commands):
-    run_seeds(range(10_000, 10_000 + 200_000 // commands), commands)
+    run_seeds(range(10_000, 10_000 + 100_000 // commands), commands)

@@ -315,6 +315,7 @@ class TaskGraph:
 
     def _consider(self, task: Task) -> None:
         if task.error is not None:
+            self.quota.discharge(task)  # or it could keep the window full while it waits its turn
             if not task.predecessors:
                 raise task.error
         elif self.pay(task) and not (task.missing or task.predecessors):
