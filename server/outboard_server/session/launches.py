@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ from outboard_server.worker.interface import Executable
 
 EXECUTABLE = ResourceKind("executable", 1 << 16, "; free some first, as with jax.clear_caches()")
 
+_buffer_of, _type_of = operator.attrgetter("buffer"), operator.attrgetter("type")
+
 
 class PricedExecutable(NamedTuple):
     executable: Executable
@@ -40,13 +43,13 @@ class Launch(Task):
     program: PricedExecutable
     inputs: list[Any] = field()
     first_id: int = 0
-    donated: Sequence[int] = ()
-    """The positions of the inputs that it consumes."""
-    donated_ids: Sequence[int] = ()
-    kept: Sequence[int] = ()
-    """Those of the inputs that the program donates, but that must survive."""
 
-    # Defaults that most launches keep.
+    # Defaults that most launches keep. As fields, each would cost every small op some time.
+    donated = ()  # type: Sequence[int]
+    """The positions of the inputs that it consumes."""
+    donated_ids = ()  # type: Sequence[int]
+    kept = ()  # type: Sequence[int]
+    """Those of the inputs that the program donates, but that must survive."""
     ready_at = 0.0
     is_execution = True
     consumed = ()  # type: Sequence[Tensor]
@@ -110,16 +113,16 @@ class Launches(Handler):
         """Dispatch a launch with no more ado, if it has nothing to wait for."""
         (executable, cost), inputs, graph = launch.program, launch.inputs, self._graph
         try:
-            buffers = [tensor.buffer for tensor in inputs]
+            buffers = [*map(_buffer_of, inputs)]
         except AttributeError:  # some are pending, failed or swapped out
             return False
-        if [tensor.type for tensor in inputs] != executable.input_types:
+        if [*map(_type_of, inputs)] != executable.input_types:
             return False
         if launch.keys or launch.kept or (launch.donated and _still_needed(launch)):
             return False
-        if launch.parent is None:
-            first = launch.first_id
-            self._table.check_unused(range(first, first + len(executable.output_types)))
+        first, count = launch.first_id, len(executable.output_types)
+        if launch.parent is None and (count != 1 or first in self._table):
+            self._table.check_unused(range(first, first + count))
         is_plain = launch.reply is None and not cost.is_sharded
         if is_plain and graph.admit_inline(launch, cost.demand, cost.brief):
             self.count += 1
@@ -257,10 +260,10 @@ class Launches(Handler):
         for pool, size in cost.outputs:
             account.resident[pool] += size
         account.buffers += len(buffers)
-        return [
-            Tensor(type, buffer, account, writer)
-            for type, buffer in zip(executable.output_types, buffers, strict=True)
-        ]
+        if len(buffers) == 1:  # as below, but faster
+            return [Tensor(executable.output_types[0], buffers[0], account, writer)]
+        pairs = zip(executable.output_types, buffers, strict=True)
+        return [Tensor(type, buffer, account, writer) for type, buffer in pairs]
 
     def _dispatched(self, launch: Launch, outputs: list[Tensor], execution: object) -> None:
         assert launch.claim is not None
