@@ -37,6 +37,7 @@ _log = logging.getLogger(__name__)
 # session does that at once. The spare ones answer `status`. Threads are made only as needed.
 _WORKERS = MAX_SESSIONS + 64
 _FLUSH_SECONDS = 0.5  # for the sessions' last words to leave
+_YOUNG_OBJECTS = 20_000  # by default, one step with many arrays would set off several collections
 
 
 @contextlib.contextmanager
@@ -79,6 +80,7 @@ def running(
     devices = backend.description.devices
     # What the imports made is never garbage, and looking through it pauses every session.
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     server.start()
     with contextlib.ExitStack() as stack:
         stack.callback(finish, host.worker.compiler.close)

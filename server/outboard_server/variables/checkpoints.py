@@ -110,7 +110,8 @@ class CheckpointCommands(Handler):
 
     def start(self, task: Reading) -> None:
         task.started = self._graph.clock()
-        self._graph.work(task, Invoke(_read, (task, task.outputs[0], self._worker)))
+        read = Invoke(_read, (task, task.outputs[0], self._worker))
+        self._graph.work(task, read, "checkpoints")
 
     def admitted(self, task: Reading) -> None:
         self._uploads.admitted(task)

@@ -29,6 +29,8 @@ from outboard_server.variables.persistence import PublicationStore
 from outboard_server.variables.store import Container, Key, Place, Value
 from outboard_server.worker.interface import Worker
 
+_BATCHES_PER_DEVICE, _BATCH_ARRAYS = 64, 256  # a checkpoint is loaded so much at a time
+
 
 @dataclass(eq=False)
 class Publish(Task):
@@ -180,11 +182,17 @@ class _Attaching(Handler):
         graph, tensors = self._graph, task.inputs
         if task.claim is not None:
             graph.admission.release(task.claim)
+        batch, room = [], graph.ledger.limit(graph.account) // _BATCHES_PER_DEVICE
         while task.loaded < len(tensors):
+            if (tensor := tensors[task.loaded]).swapped is not None:
+                room -= tensor.type.nbytes
+                if batch and (room < 0 or len(batch) >= _BATCH_ARRAYS):
+                    break
+                batch.append(tensor)
             task.loaded += 1
-            if (tensor := tensors[task.loaded - 1]).swapped is not None:
-                graph.claim(task, graph.ledger.demand(self._what(task)), [tensor])
-                return
+        if batch:
+            graph.claim(task, graph.ledger.demand(self._what(task)), batch)
+            return
         if not task.resource.is_released:
             task.resource.value, task.inputs = tensors, []
         graph.finish(task)
