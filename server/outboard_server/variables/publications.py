@@ -182,7 +182,7 @@ class _Attaching(Handler):
         graph, tensors = self._graph, task.inputs
         if task.claim is not None:
             graph.admission.release(task.claim)
-        batch, room = [], graph.ledger.limit(graph.account) // _BATCHES_PER_DEVICE
+        batch, room = list[Tensor](), graph.ledger.limit(graph.account) // _BATCHES_PER_DEVICE
         while task.loaded < len(tensors):
             if (tensor := tensors[task.loaded]).swapped is not None:
                 room -= tensor.type.nbytes
