@@ -16,15 +16,15 @@ FAILED = None
 
 
 class Value:
-    """What a tensor should hold, once that is known."""
+    """What a tensor should hold. `known` remembers that until a promise changes."""
 
-    def __init__(self, type, compute):
-        self.type, self._compute, self._known = type, compute, FAILED
+    def __init__(self, type, compute, known):
+        self.type, self._compute, self._known = type, compute, known
 
     def get(self):
-        if self._known is FAILED:  # or its promise has yet to be kept
-            self._known = self._compute()
-        return self._known
+        if self not in self._known:
+            self._known[self] = self._compute()
+        return self._known[self]
 
 
 class Client:
@@ -42,6 +42,7 @@ class Client:
         self.excuses = ()
         """The errors that any command may meet in this world."""
         self.has_ended = False
+        self._known = {}
         self._ids = itertools.count(1, 8)  # room for a program's outputs
 
     def send(self, command, data=b""):
@@ -83,6 +84,7 @@ class Client:
     def attach(self, id, value):
         promise, spec = self.promises.pop(id), self.tensors[id].type.spec
         promise[0] = value
+        self._known.clear()
         self.attaching.add(id)
 
         def attached(reply, _):
@@ -90,6 +92,7 @@ class Client:
             self.attaching.remove(id)
             if reply.HasField("failure"):  # so the tensor may still be pending
                 promise[0], self.promises[id] = FAILED, promise
+                self._known.clear()
                 self.fail(id)
 
         command = Command(attach=Attach(tensor=id, spec=spec.to_wire()))
@@ -127,7 +130,9 @@ class Client:
         for position in () if keep else executable.donated:
             del self.tensors[inputs[position]]
         for position, type in enumerate(executable.output_types):
-            self.tensors[first + position] = Value(type, lambda at=position: compute(at))
+            self.tensors[first + position] = Value(
+                type, lambda at=position: compute(at), self._known
+            )
         self.send(Command(id=first, execute=request))
         self.called_back += [[thread, answers[0], False]] if answers else []
         return first
@@ -202,5 +207,5 @@ class Client:
         return tensor_type(spec, self.world.worker.memories[device])
 
     def _new(self, type, compute):
-        self.tensors[id := next(self._ids)] = Value(type, compute)
+        self.tensors[id := next(self._ids)] = Value(type, compute, self._known)
         return id
