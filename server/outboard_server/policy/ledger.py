@@ -309,10 +309,7 @@ class Ledger:
     # Room
 
     def demand(self, what: str, *arrays: TensorType) -> Demand:
-        growth = self._nothing[:]
-        for type in arrays:
-            growth[type.pool] += type.nbytes
-        return Demand(what, growth, self._nothing, len(arrays) * ARRAY_OVERHEAD)
+        return Demand(what, self._nothing, self._nothing).plus(arrays)
 
     def free(self, pool: int) -> int:
         used = 0

@@ -32,7 +32,7 @@ from outboard_server.tensors import (
 from outboard_server.worker.interface import Worker
 
 MAX_REASON_LENGTH = 1 << 14
-_MAX_PARSED, _MAX_KEY_BYTES = 1024, 128
+_CACHE_ENTRIES, _REMEMBERED_BYTES = 1024, 128
 _COPY = "a copy of an array"
 
 
@@ -53,7 +53,16 @@ class Copy(Task):
     memory: Memory
 
 
-@functools.lru_cache(maxsize=_MAX_PARSED)
+def _read_type(worker: Worker, data: bytes) -> TensorType:
+    request = transfers_pb2.Upload.FromString(data)
+    memory = worker.memory(request.memory)
+    return tensor_type(TensorSpec.from_wire(request.spec), memory)
+
+
+_read_remembered = functools.lru_cache(maxsize=_CACHE_ENTRIES)(_read_type)
+
+
+@functools.lru_cache(maxsize=_CACHE_ENTRIES)
 def _demand(ledger: Ledger, type: TensorType) -> Demand:
     return ledger.demand(f"an array of {type.spec}", type)
 
@@ -61,7 +70,6 @@ def _demand(ledger: Ledger, type: TensorType) -> Demand:
 class Uploads(Handler):
     def __init__(self, graph: TaskGraph, inbox: Inbox, worker: Worker) -> None:
         self._graph, self._table, self._inbox, self._worker = graph, graph.table, inbox, worker
-        self._parsed: dict[bytes, TensorType] = {}
         graph.handlers[Upload] = self
 
     def put(self, parent: Task, array: Array, memory: Memory) -> None:
@@ -84,21 +92,12 @@ class Uploads(Handler):
         task.demand = _demand(self._graph.ledger, type)
         return task
 
-    def _parse(self, request: transfers_pb2.Upload) -> TensorType:
-        if (type := self._parsed.get(key := request.SerializeToString())) is None:
-            memory = self._worker.memory(request.memory)
-            type = tensor_type(TensorSpec.from_wire(request.spec), memory)
-            if len(self._parsed) >= _MAX_PARSED:
-                self._parsed.clear()
-            if len(key) <= _MAX_KEY_BYTES:
-                self._parsed[key] = type
-        return type
-
     def upload(self, command: Command, data: memoryview) -> None:
-        graph, id = self._graph, command.id
+        graph, id, request = self._graph, command.id, command.upload.SerializeToString()
+        read = _read_remembered if len(request) <= _REMEMBERED_BYTES else _read_type
         try:
             self._table.check_room()
-            task = self._task(self._parse(command.upload))
+            task = self._task(read(self._worker, request))
         except Error as error:
             self._table.declare_failed(id, 1, error)
             return

@@ -68,7 +68,6 @@ class Opened:
 @dataclass(eq=False, kw_only=True)
 class Reading(Upload):
     opened: Opened
-    name: str
     keys = ("checkpoints",)  # in order, so that the host holds one tensor at a time
 
 
@@ -110,8 +109,7 @@ class CheckpointCommands(Handler):
 
     def start(self, task: Reading) -> None:
         task.started = self._graph.clock()
-        read = Invoke(_read, (task, task.outputs[0], self._worker))
-        self._graph.work(task, read, "checkpoints")
+        self._graph.work(task, Invoke(_read, (task, task.outputs[0], self._worker)))
 
     def admitted(self, task: Reading) -> None:
         self._uploads.admitted(task)

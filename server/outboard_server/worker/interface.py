@@ -53,7 +53,7 @@ HostCallback = Callable[[int, Any, Sequence[Any]], tuple[Any, ...]]
 """Takes a callback's index, its site and its arguments, with None for a token."""
 
 
-class Worker(Protocol):
+class Worker(Hashable, Protocol):
     """Thread-safe. Its methods raise only `outboard_proto.errors`."""
 
     memories: list[Memory]
